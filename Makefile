@@ -1,0 +1,26 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint types benchmark
+
+demo: .venv/installed
+	$(BIN)/python -m lora_graph.export --ranks 2
+
+test: .venv/installed
+	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+# mypy and import-linter do not follow setuptools' package mapping, so they get a tree of links.
+types: .venv/installed
+	mkdir -p build/types/lora_graph
+	find build/types/lora_graph -maxdepth 1 -type l -delete
+	ln -sf $(CURDIR)/lora_graph/* $(addprefix $(CURDIR)/,export models passes) build/types/lora_graph/
+	cd build/types && ../../$(BIN)/mypy --config-file ../../pyproject.toml -p lora_graph
+
+.venv/installed: pyproject.toml requirements/*.txt
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@

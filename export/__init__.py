@@ -1,0 +1,1 @@
+"""The pipeline, lowering, the bundle and refit."""

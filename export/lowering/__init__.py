@@ -1,0 +1,1 @@
+"""From a rank's fx graph to its ONNX model."""

@@ -1,0 +1,1 @@
+"""The program: tracing, custom ops and placements."""

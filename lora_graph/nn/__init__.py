@@ -1,0 +1,1 @@
+"""LoRA and parallel layers, gated_scan and rms_norm."""

@@ -1,0 +1,1 @@
+"""Open a bundle, run its ranks, generate and serve. Imports no torch."""

@@ -1,0 +1,1 @@
+"""The eager reference, the probes and the verdict."""

@@ -1,0 +1,1 @@
+"""Recipes, their readers, and the one writer."""

@@ -1,0 +1,1 @@
+"""The built-in model, and opening a transformers model or a live module."""
