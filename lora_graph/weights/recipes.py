@@ -6,8 +6,9 @@ checkpoint stores. Recipes are immutable and hashable, and equal recipes have eq
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -164,6 +165,10 @@ class Computed(Recipe):
     kwargs: tuple[tuple[str, Any], ...]
     shape: Shape
     dtype: torch.dtype
+
+
+def folded(source: Recipe, updates: Iterable[Update]) -> Recipe:
+    return reduce(Folded, updates, source)
 
 
 def select(source: Recipe, dim: int, indices: Any) -> Recipe:

@@ -1,0 +1,173 @@
+"""A bundle's recipes.json: how each rank's weights follow from the model's parameters.
+
+Recipes are saved as a list of nodes, each naming only earlier ones. A Parameter is saved without
+its source, which refit supplies from the new model and adapter.
+"""
+
+import base64
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+
+from lora_graph.errors import InputError
+from lora_graph.manifest import Record, first_problem
+from lora_graph.weights.read import read
+from lora_graph.weights.recipes import Parameter, Recipe, Stored, Update, Values, folded
+from lora_graph.weights.storage import Plan
+
+_INLINE_BYTES = 1 << 20
+_TORCH_NAMES = (torch.dtype, torch.layout, torch.memory_format)
+
+
+@dataclass(frozen=True)
+class Model:
+    """A model's parameters and buffers by path, and what its adapter adds to them."""
+
+    weights: Mapping[str, Recipe]
+    updates: Mapping[str, Sequence[Update]]
+
+    def parameter(self, path: str, direct: bool) -> Parameter:
+        updates = () if direct else self.updates.get(path, ())
+        return Parameter(path, folded(self.weights[path], updates), direct)
+
+    @property
+    def shapes(self) -> dict[str, list[int]]:
+        return {path: list(recipe.shape) for path, recipe in self.weights.items()}
+
+
+class Saved(Record):
+    shapes: dict[str, list[int]]  # of every parameter, used or not
+    custom_passes: list[str]
+    obstacle: str | None = None  # why the recipes cannot be replayed; then there are none
+    nodes: list[dict[str, Any]] = []
+    ranks: list[dict[str, int]] = []  # each weight's node
+    offsets: list[dict[str, tuple[int, ...]]] = []
+
+    @classmethod
+    def read(cls, path: Path) -> "Saved":
+        try:
+            return cls.model_validate_json(path.read_bytes())
+        except (OSError, ValidationError) as error:
+            problem = error.strerror if isinstance(error, OSError) else first_problem(error)
+            raise InputError(
+                f"Cannot read {path} ({problem}). Copy or export the bundle again."
+            ) from error
+
+    def recipes(self, model: Model) -> list[dict[str, Recipe]]:
+        """Each rank's recipes, over the parameters of `model`."""
+        built: list[Any] = []
+        kinds = {_name(kind): kind for kind in (Update, *_subclasses(Recipe))}
+        for node in self.nodes:
+            values = {name: _decode(value, built) for name, value in node["fields"].items()}
+            kind = kinds.get(node["kind"])
+            if kind is None:
+                raise InputError(
+                    f"The bundle's weights use the recipe {node['kind']}, which is not defined "
+                    "here. Import it and call lora_graph.refit from Python, or export again."
+                )
+            built.append(model.parameter(**values) if kind is Parameter else kind(**values))
+        return [{name: built[index] for name, index in rank.items()} for rank in self.ranks]
+
+
+def save(
+    path: Path, plans: Sequence[Plan], model: Model, custom_passes: Sequence[str] = ()
+) -> None:
+    """Save the ranks' plans, or else the reason why they could not be replayed on another model."""
+    saved = Saved(shapes=model.shapes, custom_passes=list(custom_passes))
+    encoder = _Encoder(model, bool(custom_passes))
+    try:
+        saved.ranks = [
+            {name: encoder.node(recipe) for name, recipe in plan.recipes.items()} for plan in plans
+        ]
+        saved.nodes, saved.offsets = encoder.nodes, [plan.offsets for plan in plans]
+    except _Unsaveable as error:
+        saved.obstacle = str(error)
+    path.write_text(saved.model_dump_json() + "\n", "utf-8")
+
+
+class _Unsaveable(Exception):
+    pass
+
+
+class _Encoder:
+    def __init__(self, model: Model, custom: bool) -> None:
+        self.model, self.custom = model, custom
+        self.nodes: list[dict[str, Any]] = []
+        self.indices: dict[Any, int] = {}
+
+    def node(self, recipe: Any) -> int:
+        if recipe not in self.indices:
+            values = {name: self.value(value) for name, value in self.fields(recipe).items()}
+            self.indices[recipe] = len(self.nodes)
+            self.nodes.append({"kind": _name(type(recipe)), "fields": values})
+        return self.indices[recipe]
+
+    def fields(self, recipe: Any) -> dict[str, Any]:
+        if isinstance(recipe, Parameter):
+            path, direct = recipe.path, recipe.direct
+            if path not in self.model.weights or recipe != self.model.parameter(path, direct):
+                raise _Unsaveable(f"a pass replaced the source of {path} instead of wrapping it")
+            return {"path": path, "direct": direct}
+        if isinstance(recipe, Stored) or not is_dataclass(recipe):
+            raise _Unsaveable(f"a {type(recipe).__name__} recipe is no parameter of the model")
+        if isinstance(recipe, Values):
+            if recipe.tensor.nbytes > _INLINE_BYTES:
+                raise _Unsaveable(f"a constant of shape {list(recipe.shape)} is too large to keep")
+            # It may have been computed from the old adapter's weights, and would then be stale.
+            if self.custom and recipe.dtype.is_floating_point:
+                raise _Unsaveable(f"values of shape {list(recipe.shape)} follow from no parameter")
+            return {"tensor": read(recipe)}
+        return {field.name: getattr(recipe, field.name) for field in fields(recipe)}
+
+    def value(self, value: Any) -> Any:
+        match value:
+            case float() if not math.isfinite(value):
+                return {"float": str(value)}
+            case None | bool() | int() | float() | str():
+                return value
+            case tuple():
+                return [self.value(item) for item in value]
+            case Recipe() | Update():
+                return {"node": self.node(value)}
+            case torch.device():
+                return {"device": str(value)}
+            case torch.Tensor():
+                data = base64.b64encode(value.numpy().tobytes()).decode()
+                return {"tensor": [data, self.value(value.dtype), list(value.shape)]}
+            case _ if isinstance(value, _TORCH_NAMES):
+                return {"torch": str(value).removeprefix("torch.")}
+        raise _Unsaveable(f"a recipe holds a {type(value).__name__}, which is not plain data")
+
+
+def _decode(value: Any, built: Sequence[Any]) -> Any:
+    match value:
+        case list():
+            return tuple(_decode(item, built) for item in value)
+        case {"float": text}:
+            return float(text)
+        case {"node": index}:
+            return built[index]
+        case {"device": name}:
+            return torch.device(name)
+        case {"tensor": [data, dtype, shape]}:
+            raw = torch.tensor(bytearray(base64.b64decode(data)), dtype=torch.uint8)
+            return raw.view(_decode(dtype, built)).view(shape)
+        case {"torch": name}:
+            return getattr(torch, name)
+    return value
+
+
+def _name(kind: type) -> str:
+    ours = kind.__module__.startswith("lora_graph.")
+    return kind.__name__ if ours else f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _subclasses(kind: type) -> Iterator[type]:
+    for subclass in kind.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
