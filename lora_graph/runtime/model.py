@@ -1,0 +1,253 @@
+"""`load`, and the model that it returns."""
+
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lora_graph.errors import InputError, LoraGraphError, RankError
+from lora_graph.runtime.bundle import Bundle
+from lora_graph.runtime.engine import MAX_BATCH, Engine
+from lora_graph.runtime.forward import check_batch, forward
+from lora_graph.runtime.inputs import as_array, check_inputs
+from lora_graph.runtime.request import Completion, Options, Request
+from lora_graph.runtime.schedule import Arrays, Schedule
+from lora_graph.runtime.sessions import check_threads
+from lora_graph.runtime.steps import Stepper, step_feeds
+from lora_graph.runtime.text import Messages, TextStream, Tokenizer
+from lora_graph.runtime.transport import open_transport
+
+# Text, token ids, or a chat.
+Prompt = str | Sequence[int] | np.ndarray | Messages
+
+
+def load(
+    bundle: str | os.PathLike[str],
+    transport: str = "local",
+    threads: int | None = None,
+    *,
+    provider: str | None = None,
+    max_batch: int = MAX_BATCH,
+    prefix_cache_mb: int = 0,
+) -> "Model":
+    """Open a bundle. Under MPI, every rank makes the same calls and gets the same results.
+
+    threads: for this process; by default the cores that it may use, shared among a host's ranks.
+    provider: one of ONNX Runtime's execution providers, to try before the CPU.
+    max_batch: the most prompts that run at once. Others wait their turn.
+    prefix_cache_mb: memory, over all ranks, for reusing the work on prompts that start alike.
+    """
+    link = open_transport(transport)
+    with link.together():
+        check_threads(threads)
+        if max_batch < 1 or prefix_cache_mb < 0:
+            raise InputError(
+                f"The batch size ({max_batch}) must be at least 1, and the prefix cache "
+                f"({prefix_cache_mb} MB) at least 0."
+            )
+        opened = Bundle(bundle)
+    manifest = opened.manifest
+    with link.together():
+        if transport == "mpi" and link.processes != manifest.ranks:
+            raise InputError(
+                f"The bundle has {manifest.ranks} ranks, but MPI started {link.processes}. Run it "
+                f"under `mpiexec -n {manifest.ranks}`, or with the local transport."
+            )
+        first = link.announce(manifest.export_id.encode()).decode()
+        if first != manifest.export_id:
+            raise InputError(
+                f"{opened.path} is export {manifest.export_id}, but rank 0 has export {first}. "
+                "Copy one bundle to all hosts."
+            )
+        schedule = Schedule(opened, link, threads or link.default_threads(), provider)
+    return Model(opened, schedule, max_batch, prefix_cache_mb << 20)
+
+
+class Model:
+    """A loaded bundle. Threads may share it; their prompts then run as one batch."""
+
+    def __init__(
+        self, bundle: Bundle, schedule: Schedule, max_batch: int, prefix_cache: int
+    ) -> None:
+        self.bundle, self.manifest, self.transport = bundle, bundle.manifest, schedule.transport
+        self._schedule = schedule
+        self._lock = threading.RLock()
+        self._closed = False
+        decoder = self.manifest.decoder
+        self._stepper = Stepper(schedule, decoder) if decoder else None
+        self._engine = Engine(self._stepper, max_batch, prefix_cache) if self._stepper else None
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.bundle)
+
+    @property
+    def engine(self) -> Engine:
+        self._check_open()
+        if self._engine is None:
+            raise InputError(
+                f"{self.bundle.path} does not map token ids to next-token logits, so it cannot "
+                "generate. Call it with `lora_graph.runtime.load(bundle).run(inputs)`."
+            )
+        return self._engine
+
+    def run(self, inputs: Mapping[str, ArrayLike], adapter: str | None = None) -> Arrays:
+        """The model's `forward`: arrays by argument name in, arrays by field name out."""
+        self._schedule.check_adapter(adapter)
+        if self._stepper:
+            ids, real = check_batch(self.manifest, self._stepper.decoder.ids, inputs)
+            with self._running():
+                return forward(self._stepper, ids, real, adapter)
+        feeds = check_inputs(self.manifest, inputs)
+        with self._running():
+            return self._schedule.run(
+                feeds, [o.name for o in self.manifest.outputs], adapter
+            ).outputs
+
+    def generate(
+        self, prompts: Iterable[Prompt], max_new_tokens: int = 256, **options: Any
+    ) -> list[list[int]]:
+        """The new ids of each prompt, with the stop token if one ended it. See `Options`."""
+        checked = Options.checked(max_new_tokens=max_new_tokens, **options)
+        return [completion.tokens for completion in self._complete(prompts, checked, text=False)]
+
+    def complete(self, prompts: Iterable[Prompt], **options: Any) -> list[Completion]:
+        """As `generate`, with the text, the log-probabilities and the reason for stopping."""
+        return self._complete(prompts, Options.checked(**options), text=True)
+
+    def stream(self, prompt: Prompt, **options: Any) -> Iterator[Completion]:
+        """One prompt's completion in pieces, as it grows. Closing the iterator ends the work."""
+        return self._pieces([self.request(prompt, Options.checked(**options))])
+
+    def logits(self, tokens: Sequence[int], prefill: int, adapter: str | None = None) -> np.ndarray:
+        """[tokens, vocab] as generation computes them: `prefill` at once, then one at a time."""
+        self._schedule.check_adapter(adapter)
+        tokens, stepper = self._check_ids(tokens), self.engine.stepper
+        decoder, cache = stepper.decoder, stepper.new_cache(1, len(tokens))
+        rows, start = [], 0
+        with self._running():
+            for end in range(min(max(prefill, 1), len(tokens)), len(tokens) + 1):
+                past = start if decoder.cached else 0
+                wanted = range(start - past, end - past)
+                feeds = step_feeds(decoder, [tokens[past:end]], [past], [wanted])
+                outputs = stepper.step(cache, 0, feeds, (decoder.logits,), adapter)
+                rows.append(outputs[decoder.logits][0].copy())
+                start = end
+        return np.concatenate(rows)
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        """A prompt's ids, checked against the vocabulary and the context."""
+        context = self.engine.context
+        if isinstance(prompt, str):
+            prompt = self.tokenizer.encode(prompt)
+        elif _is_chat(prompt):
+            prompt = self.tokenizer.encode_chat(prompt)  # type: ignore[arg-type]
+        ids = self._check_ids(prompt, limit=False)
+        if len(ids) >= context:
+            raise InputError(
+                f"The prompt has {len(ids)} tokens, which leaves no room in the model's context "
+                f"of {context}. Shorten it."
+            )
+        return self._check_ids(ids)
+
+    def request(
+        self, prompt: Prompt, options: Options, text: bool = True, *, chat: bool = False
+    ) -> Request:
+        """A checked request, ready for the engine."""
+        self._schedule.check_adapter(options.adapter)
+        ids, engine, stream = self.encode(prompt), self.engine, None
+        if options.stop or (text and self.manifest.text):
+            # An answer starts afresh, where a plain prompt is continued.
+            stream = TextStream(
+                self.tokenizer, [] if chat or _is_chat(prompt) else ids, options.stop
+            )
+        return Request(ids, options, engine.context, engine.stepper.decoder.stop_tokens, stream)
+
+    def advance(self) -> None:
+        """Give the engine one turn."""
+        with self._running():
+            self.engine.advance()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed, self._engine, self._stepper = True, None, None
+            self._schedule.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise InputError("The model is closed. Load the bundle again.")
+
+    def _check_ids(self, prompt: Any, limit: bool = True) -> list[int]:
+        ids = as_array("The prompt", prompt)
+        if ids.size == 0:
+            raise InputError("The prompt is empty. Give it at least one token.")
+        if ids.ndim != 1 or ids.dtype.kind not in "iu":
+            raise InputError("A prompt is a string, a list of token ids or a list of messages.")
+        if limit:
+            check_inputs(self.manifest, {self.engine.ids.name: ids[None]})
+        return ids.tolist()
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        with self._lock:
+            self._check_open()
+            with self.transport.in_step():
+                try:
+                    yield
+                except LoraGraphError:
+                    raise
+                except Exception as error:  # ONNX Runtime's errors share no narrower base.
+                    raise RankError(f"The model failed while running: {error}") from error
+
+    def _complete(
+        self, prompts: Iterable[Prompt], options: Options, text: bool
+    ) -> list[Completion]:
+        if isinstance(prompts, str):
+            raise InputError("Give a list of prompts; for one prompt, a list of one.")
+        requests = [self.request(prompt, options, text) for prompt in prompts]
+        with self._submitted(requests):
+            for request in requests:
+                while not request.finish_reason:
+                    self.advance()
+            return [self._news(request) for request in requests]
+
+    def _pieces(self, requests: list[Request]) -> Iterator[Completion]:
+        with self._submitted(requests):
+            while True:
+                while not requests[0].has_news:
+                    self.advance()
+                yield (piece := self._news(requests[0]))
+                if piece.finish_reason:
+                    return
+
+    @contextmanager
+    def _submitted(self, requests: list[Request]) -> Iterator[None]:
+        for request in requests:
+            self.engine.add(request)
+        try:
+            yield
+        finally:
+            with self._lock:
+                for request in requests:
+                    request.finish("cancelled")
+
+    def _news(self, request: Request) -> Completion:
+        with self._lock:
+            if request.error:
+                raise RankError(request.error)
+            return request.take_news()
+
+
+def _is_chat(prompt: Prompt) -> bool:
+    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)

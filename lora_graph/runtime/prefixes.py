@@ -1,0 +1,71 @@
+"""The states of finished requests, so that a prompt that starts alike pays only for the rest."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from lora_graph.manifest import Manifest
+from lora_graph.runtime.request import Request
+from lora_graph.runtime.states import Cache, state_shape
+
+_MOST_PREFIXES = 32
+
+
+@dataclass(eq=False)
+class _Prefix:
+    adapter: str | None
+    tokens: np.ndarray
+    cache: Cache  # of one row
+
+    def shared(self, adapter: str | None, tokens: np.ndarray) -> int:
+        length = min(len(self.tokens), len(tokens)) if adapter == self.adapter else 0
+        differing = np.flatnonzero(self.tokens[:length] != tokens[:length])
+        return int(differing[0]) if differing.size else length
+
+
+class Prefixes:
+    def __init__(self, manifest: Manifest, size: int) -> None:
+        """`size` is in bytes over all ranks, so that every rank keeps the same prefixes."""
+        states = [state for shard in manifest.shards for state in shard.states]
+        token_size = sum(
+            math.prod(state_shape(state, 1, 1)) * np.dtype(state.dtype).itemsize
+            for state in states
+            if state.kind == "appended"
+        )
+        self._most_tokens = size // max(token_size, 8)
+        self._rewinds = all(state.kind == "appended" for state in states)
+        self._kept: list[_Prefix] = []  # the most recently used goes last
+
+    def restore(self, request: Request, cache: Cache, row: int) -> int:
+        """Fill a row with the longest known start of the prompt, and return its length."""
+        tokens = np.array(request.tokens[:-1])  # The last token must run, for its logits.
+        best, length = None, 0
+        for prefix in self._kept:
+            shared = prefix.shared(request.options.adapter, tokens)
+            if shared > length and (self._rewinds or shared == len(prefix.tokens)):
+                best, length = prefix, shared
+        if best:
+            cache.fill(row, length, best.cache.row(0, length))
+            if 2 * length > len(best.tokens):
+                self._kept.remove(best)
+                self._kept.append(best)
+        return length
+
+    def keep(self, request: Request, cache: Cache, row: int) -> None:
+        length = min(request.seen, self._most_tokens)
+        if length == 0 or (length < request.seen and not self._rewinds):
+            return
+        adapter, tokens = request.options.adapter, np.array(request.tokens[:length])
+        if self._rewinds and any(old.shared(adapter, tokens) == length for old in self._kept):
+            return
+        # A chat's turn replaces the turn before.
+        self._kept = [old for old in self._kept if old.shared(adapter, tokens) < len(old.tokens)]
+        while (
+            len(self._kept) >= _MOST_PREFIXES
+            or sum(len(old.tokens) for old in self._kept) + length > self._most_tokens
+        ):
+            del self._kept[0]
+        copy = Cache(cache.states, 1, length)
+        copy.fill(0, length, cache.row(row, length))
+        self._kept.append(_Prefix(adapter, tokens, copy))

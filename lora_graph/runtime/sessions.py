@@ -1,0 +1,110 @@
+"""ONNX Runtime's sessions, and the threads and memory that they run on."""
+
+import os
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import onnxruntime as ort
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
+
+from lora_graph.errors import InputError
+
+CPU = "CPUExecutionProvider"
+
+_shared_threads: int | None = None
+
+
+def usable_cores() -> int:
+    """The physical cores that this process may run on. A core's second thread adds no speed."""
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    cpus = os.sched_getaffinity(0)
+    try:
+        siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+        return len({Path(siblings.format(cpu)).read_text() for cpu in cpus})
+    except OSError:
+        return len(cpus)
+
+
+def check_threads(threads: int | None) -> None:
+    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= 1024):
+        raise InputError(f"The thread count is {threads!r}; give a whole number from 1 to 1024.")
+    if threads is not None and _shared_threads not in (None, threads):
+        raise InputError(
+            f"Cannot run on {threads} threads: share_threads fixed this process's pool at "
+            f"{_shared_threads}. Leave the count out, or load in another process."
+        )
+
+
+def share_threads(threads: int) -> None:
+    """Run every later session on one pool, which suits the many stages of an MPI rank.
+
+    ONNX Runtime cannot undo this, and from then on refuses any session with a pool of its own,
+    whoever opens it. So `load` never calls it: only the owner of a process should.
+    """
+    global _shared_threads
+    check_threads(threads)
+    if _shared_threads is None:
+        ort.set_global_thread_pool_sizes(threads, 1)
+        _shared_threads = threads
+
+
+def open_session(
+    model: Path | bytes,
+    threads: int | None = None,
+    provider: str | None = None,
+    *,
+    folder: Path | None = None,
+    alone: bool = False,
+) -> ort.InferenceSession:
+    """Open a file, or a serialised model whose weights lie under `folder`.
+
+    Unless it runs `alone`, a session takes turns with others, and leaves them its cores and memory.
+    """
+    check_threads(threads)
+    options = ort.SessionOptions()
+    options.log_severity_level = 4  # Failures reach us as exceptions.
+    options.enable_mem_pattern = False  # It keeps a plan for every shape that it has ever seen.
+    if _shared_threads:
+        options.use_per_session_threads = False
+    else:
+        # Given a count, ONNX Runtime also leaves the threads on the cores that we inherited.
+        options.intra_op_num_threads = threads or usable_cores()
+    if folder:
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", str(folder)
+        )
+    if not alone:
+        _register_arena()
+        options.add_session_config_entry("session.use_env_allocators", "1")
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+    return ort.InferenceSession(model, options, _providers(provider), enable_fallback=False)
+
+
+def input_names(session: ort.InferenceSession) -> list[str]:
+    """What a session can be fed: its inputs, and the slots of kept adapters."""
+    return [value.name for value in session.get_inputs() + session.get_overridable_initializers()]
+
+
+def _providers(provider: str | None) -> list[str]:
+    available = ort.get_available_providers()
+    for name in available:
+        if (provider or CPU).lower() in (
+            name.lower(),
+            name.lower().removesuffix("executionprovider"),
+        ):
+            return list(dict.fromkeys([name, CPU]))
+    raise InputError(
+        f"This build of onnxruntime has no provider {provider!r}. Choose from "
+        f"{', '.join(available)}, or install the build that has it."
+    )
+
+
+@cache
+def _register_arena() -> None:
+    memory = ort.OrtMemoryInfo(
+        "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
+    )
+    with suppress(Fail, RuntimeError):  # The application has registered one, which serves as well.
+        ort.create_and_register_allocator(memory, ort.OrtArenaCfg({}))

@@ -1,0 +1,83 @@
+"""The runtime's one primitive: advance some rows of a cache by some tokens each."""
+
+from collections.abc import Sequence
+from functools import partial
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from lora_graph.manifest import NEW_LENGTHS, PAST_LENGTHS, WANTED, Decoder
+from lora_graph.runtime.schedule import Arrays, Plan, Schedule
+from lora_graph.runtime.states import Cache
+
+Rows = Sequence[Sequence[int]]
+
+# Binding is felt only in small steps, and a plan holds on to all its buffers.
+_PLANNED_TOKENS = 32
+_PLANS_PER_CACHE = 32
+
+
+def step_feeds(decoder: Decoder, tokens: Rows, past_lengths: Sequence[int], wanted: Rows) -> Arrays:
+    """A step's inputs, but for the states. `wanted` counts from each row's first new token."""
+    return {
+        decoder.ids: _padded(tokens),
+        PAST_LENGTHS: np.array(past_lengths, np.int64),
+        NEW_LENGTHS: np.array([len(row) for row in tokens], np.int64),
+        WANTED: _padded(wanted),
+    }
+
+
+def _padded(rows: Rows) -> np.ndarray:
+    width = max(map(len, rows))
+    return np.array([[*row, *[0] * (width - len(row))] for row in rows], np.int64)
+
+
+class Stepper:
+    def __init__(self, schedule: Schedule, decoder: Decoder) -> None:
+        self.schedule, self.decoder = schedule, decoder
+        ids = next(spec for spec in schedule.manifest.inputs if spec.name == decoder.ids)
+        self._ids_dtype = ids.dtype
+        self._plans: WeakKeyDictionary[Cache, dict[tuple, tuple[Arrays, Plan]]]
+        self._plans = WeakKeyDictionary()
+
+    def new_cache(self, rows: int, capacity: int) -> Cache:
+        return Cache(self.schedule.states, rows, capacity)
+
+    def step(
+        self,
+        cache: Cache,
+        first_row: int,
+        feeds: Arrays,
+        outputs: tuple[str, ...],
+        adapter: str | None,
+    ) -> Arrays:
+        """Run `step_feeds` on adjacent rows. The next step may overwrite the arrays returned."""
+        ids = feeds[self.decoder.ids] = feeds[self.decoder.ids].astype(self._ids_dtype, copy=False)
+        plans = self._plans.setdefault(cache, {})
+        key = (first_row, ids.shape, feeds[WANTED].shape, outputs, adapter)
+        if key in plans:
+            bound, plan = plans[key] = plans.pop(key)  # The most recently used goes last.
+            for name, array in feeds.items():
+                bound[name][...] = array
+            plan.replay()
+            return plan.outputs
+
+        pasts, presents, carries = {}, {}, []
+        for state in cache.states:
+            past = present = cache.arrays[state.past][first_row : first_row + len(ids)]
+            if state.kind == "replaced":
+                present = np.empty_like(past)
+                carries.append(partial(np.copyto, past, present))
+            pasts[state.past], presents[state.present] = past, present
+        repeatable = ids.size <= _PLANNED_TOKENS
+        plan = self.schedule.run(
+            feeds | pasts, outputs, adapter, into=presents, repeatable=repeatable
+        )
+        for carry in carries:
+            carry()
+        if repeatable:
+            plan.calls += carries
+            plans[key] = feeds, plan
+            if len(plans) > _PLANS_PER_CACHE:
+                del plans[next(iter(plans))]
+        return plan.outputs

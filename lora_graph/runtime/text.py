@@ -1,0 +1,106 @@
+"""Text to ids and back, with the bundle's tokenizer."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import tokenizers
+
+from lora_graph.errors import InputError
+from lora_graph.manifest import TOKENIZER_FILE
+from lora_graph.runtime.bundle import Bundle
+
+if TYPE_CHECKING:
+    from lora_graph.runtime.chat import ChatTemplate
+
+Messages = Sequence[Mapping[str, Any]]
+
+# A character has at most four bytes, so more tokens than this will not complete one.
+_LONGEST_CHARACTER = 4
+
+
+class Tokenizer:
+    def __init__(self, bundle: Bundle) -> None:
+        if bundle.manifest.text is None:
+            raise InputError(
+                f"{bundle.path} has no tokenizer, so it cannot read or write text. Give token "
+                "ids, or export a model whose folder has a tokenizer."
+            )
+        self._text = bundle.manifest.text
+        self._tokenizer = tokenizers.Tokenizer.from_file(str(bundle.path / TOKENIZER_FILE))
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"The text is not valid Unicode, at character {error.start}."
+            ) from error
+        # Unlike `encode`, this lets other threads run meanwhile.
+        return self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[
+            0
+        ].ids
+
+    def render_chat(self, messages: Messages) -> str:
+        """The conversation as the model saw them in training, up to the start of its answer."""
+        return self._template.render(messages)
+
+    def encode_chat(self, messages: Messages) -> list[int]:
+        return self.encode(self.render_chat(messages), add_special_tokens=False)
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens)
+
+    def spelling(self, token: int) -> str:
+        """A token as the vocabulary writes it."""
+        return self._tokenizer.id_to_token(token) or ""
+
+    @cached_property
+    def _template(self) -> "ChatTemplate":
+        from lora_graph.runtime.chat import ChatTemplate
+
+        return ChatTemplate(self._text)
+
+
+class TextStream:
+    """Text for tokens that come one at a time. It never gives out what it would have to take back:
+    half a character, or what may be the start of a stop string.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, context: Sequence[int], stop: Sequence[str]) -> None:
+        """The tokens of `context` come before, and decide whether the text starts with a space."""
+        self._decode, self._stop = tokenizer.decode, stop
+        self._context = list(context[-2 * _LONGEST_CHARACTER :])
+        self._pending: list[int] = []
+        self._held = ""
+        self.stopped = False
+
+    def push(self, token: int) -> str:
+        self._pending.append(token)
+        text = self._pending_text()
+        if text.endswith("\ufffd") and len(self._pending) <= 8 * _LONGEST_CHARACTER:
+            # A stop string may end in the whole characters before it.
+            whole = text.rstrip("\ufffd")
+            if not any(stop in self._held + whole for stop in self._stop):
+                return ""
+        if text:  # Special tokens have no text, and are no context.
+            self._context = self._pending
+        self._pending = []
+        return self._release(self._held + text)
+
+    def flush(self) -> str:
+        return "" if self.stopped else self._held + self._pending_text()
+
+    def _pending_text(self) -> str:
+        before, after = self._decode(self._context), self._decode(self._context + self._pending)
+        return after[len(before) :] if after.startswith(before) else self._decode(self._pending)
+
+    def _release(self, text: str) -> str:
+        if starts := [text.find(stop) for stop in self._stop if stop in text]:
+            self.stopped = True
+            return text[: min(starts)]
+        end = 0 if self._stop else len(text)
+        while end < len(text) and not any(stop.startswith(text[end:]) for stop in self._stop):
+            end += 1
+        self._held = text[end:]
+        return text[:end]
