@@ -1,1 +1,31 @@
 """LoRA and parallel layers, gated_scan and rms_norm."""
+
+from lora_graph.nn.functional import gated_scan, rms_norm
+from lora_graph.nn.head import VocabParallelHead
+from lora_graph.nn.linear import ColumnParallelLinear, RowParallelLinear
+from lora_graph.nn.logits import (
+    vocab_parallel_argmax,
+    vocab_parallel_cross_entropy,
+    vocab_parallel_topk,
+)
+from lora_graph.nn.lora import LoRALinear, VocabParallelLoRAProjection
+from lora_graph.nn.parallel import refuse_slices
+from lora_graph.nn.sharding import shard
+from lora_graph.nn.vocab import VocabParallelEmbedding, VocabParallelProjection
+
+__all__ = [
+    "ColumnParallelLinear",
+    "LoRALinear",
+    "RowParallelLinear",
+    "VocabParallelEmbedding",
+    "VocabParallelHead",
+    "VocabParallelLoRAProjection",
+    "VocabParallelProjection",
+    "gated_scan",
+    "refuse_slices",
+    "rms_norm",
+    "shard",
+    "vocab_parallel_argmax",
+    "vocab_parallel_cross_entropy",
+    "vocab_parallel_topk",
+]

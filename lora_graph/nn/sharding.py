@@ -1,0 +1,72 @@
+"""Cut a whole model over a process group."""
+
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.dropout import _DropoutNd
+
+from lora_graph.layout import VocabLayout
+from lora_graph.nn.head import VocabParallelHead
+from lora_graph.nn.lora import LoRALinear
+from lora_graph.nn.parallel import ModuleT, ParallelLayer, cut
+from lora_graph.nn.slices import Group, Slice, locate
+from lora_graph.nn.vocab import VocabTable, adopt_vocabulary
+
+
+def shard(model: ModuleT, group: Group = None, *, layout: VocabLayout | None = None) -> ModuleT:
+    """Leave `model` only this rank's slice of each parallel layer, in place, and return it.
+
+    Every rank of the group calls this, before making its optimiser. They all take the first
+    rank's values and random numbers, so that together they are one model however each was seeded.
+    """
+    rank, world_size = locate(group, None, None)
+
+    def slice_of(layer: Any) -> Slice:
+        if isinstance(layer, VocabTable):
+            return layer.locate(group, layout, rank, world_size)
+        return layer.locate(group, None, rank, world_size)
+
+    ranks = Slice((1,) * world_size, rank, group)
+    if not ranks.whole:
+        _share_values(model, ranks)
+    adopt_vocabulary(cut(model, slice_of), layout)
+    if not ranks.whole:
+        _share_randomness(model, ranks)
+    return model
+
+
+@torch.no_grad()
+def _share_values(model: nn.Module, ranks: Slice) -> None:
+    sliced = set()
+    for module in model.modules():
+        layer = module.base if isinstance(module, LoRALinear) else module
+        if isinstance(layer, ParallelLayer) and not layer.slice.whole:
+            sliced.update(module.parameters())
+    for tensor in chain(model.parameters(), model.buffers()):
+        if tensor not in sliced and not tensor.is_meta:
+            tensor.copy_(ranks.broadcast(tensor))
+
+
+def _share_randomness(model: nn.Module, ranks: Slice) -> None:
+    """Ranks that drop different entries of a replicated activation are no longer one model."""
+    for device in sorted({parameter.device for parameter in model.parameters()}, key=str):
+        ranks.share_random_state(device)
+    # These share the random state themselves.
+    ours = {m.dropout for m in model.modules() if isinstance(m, VocabParallelHead)}
+    ours |= {
+        m.dropout
+        for m in model.modules()
+        if isinstance(m, LoRALinear) and isinstance(m.base, ParallelLayer)
+    }
+    for module in model.modules():
+        if isinstance(module, _DropoutNd) and module not in ours:
+            module.register_forward_pre_hook(partial(_before_dropout, ranks), with_kwargs=True)
+
+
+def _before_dropout(ranks: Slice, dropout: _DropoutNd, args: Any, kwargs: Any) -> None:
+    if dropout.training and dropout.p:
+        (x,) = *args, *kwargs.values()
+        ranks.share_random_state(x.device)
