@@ -56,12 +56,18 @@ def facts(summary: Summary, complete: bool) -> list[Fact]:
 
 
 def figures(verdict: Verdict) -> list[str]:
-    error = f"largest error {verdict.max_error:.1e} of the largest output"
-    if verdict.limit is not None:
-        error += f" (limit {verdict.limit:.0e})"
-    lines = [f"{error}, over {count(verdict.probes, 'probe')}"]
+    limit = "" if verdict.limit is None else f" (limit {verdict.limit:.1e})"
+    lines = [
+        f"largest error {verdict.max_error:.1e} of the largest output{limit}, "
+        f"over {count(verdict.probes, 'probe')}"
+    ]
+    if verdict.rms_error is not None:
+        lines.append(f"rms error {verdict.rms_error:.2g} (limit {verdict.rms_limit:.2g})")
     if verdict.kl is not None:
-        lines.append(f"KL divergence {verdict.kl:.2g}, top-1 agreement {verdict.top1:.0%}")
+        lines.append(
+            f"KL divergence {verdict.kl:.2g} (limit {verdict.kl_limit:.2g}), "
+            f"top-1 agreement {verdict.top1:.0%} (at least {verdict.top1_limit:.0%})"
+        )
     if verdict.adapter_slope is not None:
         lines.append(f"{verdict.adapter_slope:.1%} of the adapter's effect survived")
     return lines

@@ -1,0 +1,39 @@
+"""How large an error each precision may have.
+
+Models differ widely in how much they amplify rounding, so one fixed limit would either refuse
+sound exports of some or pass broken exports of others. The limit follows the model instead: the
+reference runs again with noise of the precision's size on each weight matrix's output, and a
+bundle may be a small multiple as far from the reference as that run is.
+"""
+
+from dataclasses import dataclass
+
+from lora_graph.manifest import Manifest, Precision
+
+
+@dataclass(frozen=True)
+class Limits:
+    """fp32 limits the largest error, and the others its root mean square."""
+
+    rounding: float  # the noise, against the root mean square of what it is added to
+    floor: float  # so small an error always passes
+    ceiling: float  # a larger error never does; outputs unrelated to the model's are 1 or more off
+
+    def allowed(self, error: float) -> float:
+        return min(max(error, self.floor), self.ceiling)
+
+
+LIMITS: dict[Precision, Limits] = {
+    "fp32": Limits(rounding=1e-6, floor=1e-4, ceiling=1e-3),
+    "fp16": Limits(rounding=1e-3, floor=3e-3, ceiling=0.1),
+    "int8": Limits(rounding=0.012, floor=0.01, ceiling=0.3),
+    "int4": Limits(rounding=0.09, floor=0.05, ceiling=0.7),
+}
+SLOPE_TOLERANCE = 0.1  # the adapter's slope lies this close to 1; a lost adapter's is 0
+KEPT_SLOPE_TOLERANCE = 0.5  # taken on outputs, where rounded weights blur an effect
+SMALLEST_EFFECT = 1e-5  # of an adapter on the outputs; any less is lost in fp32's own rounding
+
+
+def margin(manifest: Manifest) -> float:
+    """The multiple. A classifier's few outputs say less about an error's size than logits do."""
+    return 2.0 if manifest.decoder else 4.0
