@@ -1,0 +1,127 @@
+"""What a transformers model's config and folders say of its inputs, text and origin."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from lora_graph.errors import InputError
+from lora_graph.models import tasks
+from lora_graph.models.folders import Folder, cached_folder
+from lora_graph.models.pretrained import quietly
+from lora_graph.models.saved import MODEL_CONFIG, Saved, is_four_bit
+from lora_graph.models.source import Source
+from lora_graph.models.text import load_tokenizer, stop_tokens
+from lora_graph.phrases import some
+from lora_graph.weights.read import read
+
+_GENERATOR_INPUTS = {"input_ids", "attention_mask"}
+
+
+def describe(source: Source, reference: Any, saved: Saved | None, adapter: Saved | None) -> None:
+    model: Any = source.module
+    tasks.check_one_stack(model.config, source.model.name)
+    source.context = tasks.context(model.config)
+    given = source.examples.keys()
+    source.causal_lm = tasks.is_causal_lm(model) and given <= _GENERATOR_INPUTS
+    if source.causal_lm or not given:
+        source.examples, source.defaults = tasks.example_inputs(model)
+    else:
+        source.defaults = {name: fill for name, fill in tasks.FILLS.items() if name in given}
+    if hasattr(model.config.get_text_config(), "use_cache"):
+        source.constants |= {"use_cache": False}
+    source.constants.pop("return_dict", None)
+    if source.causal_lm and tasks.is_multimodal(model):
+        _keep_to_text(source, reference)
+    if model.main_input_name == "input_ids":
+        _add_text(source, saved.folder if saved else _origin(source), adapter)
+    for config in (model.config, reference.config):
+        config.return_dict = True
+        # A decoder that classifies finds each row's last token by its padding.
+        text = config.get_text_config()
+        if not source.causal_lm and getattr(text, "pad_token_id", ...) is None:
+            pad = getattr(source.tokenizer, "pad_token_id", None)
+            text.pad_token_id = -1 if pad is None else pad
+    if saved and adapter:
+        _note_other_base(source, saved, adapter)
+
+
+def _add_text(source: Source, base: Folder | None, adapter: Saved | None) -> None:
+    model: Any = source.module
+    folders = [folder for folder in (base, adapter and adapter.folder) if folder]
+    if source.tokenizer is None:
+        with quietly():
+            source.tokenizer = load_tokenizer(model.config, folders)
+    rows, stop = (
+        len(model.get_input_embeddings().weight),
+        getattr(source.tokenizer, "eos_token_id", None),
+    )
+    if source.causal_lm and stop is not None and stop >= rows:
+        raise InputError(
+            f"The tokenizer's stop token is {stop}, and the model has only {rows} rows, so the "
+            "table that it was trained with is missing. Save the adapter with "
+            "save_embedding_layers=True, or name the resized model with --model."
+        )
+    source.stop_tokens = stop_tokens(model, source.tokenizer, folders) if source.causal_lm else []
+
+
+def _origin(source: Source) -> Folder | None:
+    """The folder that a live model was loaded from, if its tokenizer can still be the model's."""
+    config: Any = source.module.config
+    with suppress(InputError):
+        if folder := cached_folder(config.name_or_path, getattr(config, "_commit_hash", None)):
+            settings = folder.json(MODEL_CONFIG)
+            size = (settings.get("text_config") or settings).get("vocab_size")
+            if size in (None, config.get_text_config().vocab_size):
+                return folder
+            if source.tokenizer is None:
+                source.notes.append(
+                    f"The vocabulary was resized since it was loaded from {folder}, so the bundle "
+                    "has no tokenizer. Pass yours as tokenizer=."
+                )
+    return None
+
+
+def _keep_to_text(source: Source, reference: Any) -> None:
+    model: Any = source.module
+    text = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+    outside = [path for path, parameter in model.named_parameters() if parameter not in text]
+    saved_whole = tuple(
+        f"{p}." for p, m in reference.named_modules() if "modules_to_save" in m._modules
+    )
+    # Targets such as q_proj also match an image tower, whose B stays zero in training on text.
+    touched = [
+        path
+        for path in outside
+        if path.startswith(saved_whole)
+        or any(
+            u.magnitude or (read(u.left).any() and read(u.right).any())
+            for u in source.updates.get(path, ())
+        )
+    ]
+    if touched:
+        raise InputError(
+            f"The adapter changes {some(touched)}, outside the text model, and lora-graph exports "
+            "only the text model of a multimodal checkpoint. Train it on the text model alone, "
+            "with exclude_modules."
+        )
+    for path in outside:
+        source.updates.pop(path, None)
+    source.notes.append(
+        f"{source.model.name} is multimodal. The bundle holds its text model, and takes only text."
+    )
+
+
+def _note_other_base(source: Source, saved: Saved, adapter: Saved) -> None:
+    name, _, revision = (adapter.base or "").partition("@")
+    folder = saved.folder
+    # The hub still answers to old names without an owner, such as gpt2.
+    same = Path(name).resolve() == folder.path or name in (folder.name, folder.name.split("/")[-1])
+    if name and not (same and revision in ("", folder.revision, folder.commit)):
+        source.notes.append(
+            f"The adapter names {adapter.base} as its base, but the bundle is made from {folder}."
+        )
+    elif is_four_bit(adapter.folder.json(MODEL_CONFIG)) and not is_four_bit(saved.settings):
+        source.notes.append(
+            f"The adapter was trained on {folder} loaded in 4 bits, but the bundle is made from "
+            "its unquantised weights. For the trained model, name a saved 4-bit copy with --model."
+        )

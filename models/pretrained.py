@@ -1,0 +1,118 @@
+"""A transformers checkpoint as a model whose parameters are lazy, loaded by transformers' code."""
+
+import inspect
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import convert_and_load_state_dict_in_model
+from transformers.modeling_utils import LoadStateDictConfig
+from transformers.utils import ContextManagers, logging
+
+from lora_graph.errors import InputError
+from lora_graph.models import tasks
+from lora_graph.models.folders import Folder
+from lora_graph.models.saved import Saved
+from lora_graph.phrases import some, summary
+from lora_graph.weights.checkpoint import stored_tensors
+from lora_graph.weights.four_bit import join_four_bit, require_bitsandbytes
+from lora_graph.weights.lazy import Lazy, fill_meta_parameters
+from lora_graph.weights.read import read
+
+
+def load_pretrained(saved: Saved, options: dict[str, Any], keys: Iterable[str]) -> Any:
+    """As the class that an adapter with these options and keys was trained on."""
+    with quietly():
+        config = _read_config(saved.folder, saved.settings)
+        tasks.check_one_stack(config, saved.folder.name)
+        cls = tasks.choose_class(config, options, keys)
+        return _load(cls, config, saved.folder, saved.weight_files)
+
+
+def _read_config(folder: Folder, settings: dict[str, Any]) -> Any:
+    model_type = str(settings.get("model_type"))
+    if model_type not in transformers.CONFIG_MAPPING:
+        cause = "runs code of its own, which lora-graph never downloads or runs"
+        if "auto_map" not in settings:
+            cause = f"has the model_type {model_type}, which this transformers does not know"
+        raise InputError(
+            f"{folder} {cause}. Load the model yourself, and pass it to lora_graph.compile."
+        )
+    if settings.get("quantization_config"):
+        require_bitsandbytes(folder.name)
+    if model_type == "mistral" and "layer_types" in settings:  # as AutoConfig reads it
+        model_type = "ministral"
+    cls = transformers.CONFIG_MAPPING[model_type]
+    used = cls._decode_special_floats(settings) | {"model_type": model_type}
+    used.pop("quantization_config", None)
+    with _refusing(f"{folder.path / 'config.json'} is not valid"):
+        return cls.from_dict(used, name_or_path=folder.name)
+
+
+def _load(cls: Any, config: Any, folder: Folder, files: list[str]) -> Any:
+    """The steps of from_pretrained, but a weight that the files lack stays missing."""
+    tensors = stored_tensors(map(folder.fetch, files))
+    state = {key: Lazy(recipe) for key, recipe in join_four_bit(tensors).items()}
+    config.dtype = torch.float32
+    config._attn_implementation = config._experts_implementation = "eager"
+    with (
+        _refusing(f"transformers cannot build a model from {folder.path / 'config.json'}"),
+        ContextManagers(cls.get_init_context(torch.float32, False, False, None, config)),
+    ):
+        model = cls(config)
+    loading = LoadStateDictConfig(
+        dtype=torch.float32, weight_mapping=get_model_conversion_mapping(model)
+    )
+    report, _ = convert_and_load_state_dict_in_model(model, state, loading)
+    misfits = [f"{key} is {[*has]}, not {[*wanted]}" for key, has, wanted in report.mismatched_keys]
+    misfits += [f"{key} lacks a part" for key in report.conversion_errors]
+    if misfits:
+        raise InputError(
+            f"The weights of {folder} do not fit its config.json: {some(sorted(misfits))}. Save "
+            "the model again with save_pretrained."
+        )
+    _complete(model, report)
+    return model.eval()
+
+
+def _complete(model: Any, report: Any) -> None:
+    """Tie weights, and compute the buffers and fixed tables that checkpoints leave out."""
+    model.tie_weights(missing_keys=report.missing_keys, recompute_mapping=False)
+    absent = set(report.missing_keys)
+    model._adjust_missing_and_unexpected_keys(report)
+    computed = absent - (report.missing_keys & dict(model.named_parameters()).keys())
+    model._move_missing_keys_from_meta_to_device(computed, None, None, None)
+    optional_pooler = "add_pooling_layer" in inspect.signature(type(model.base_model)).parameters
+    if optional_pooler and model.base_model is model and "pooler.dense.weight" in absent:
+        model.pooler = None
+    torch.default_generator.manual_seed(0)
+    model.initialize_weights()
+    fill_meta_parameters(model)
+    for module in model.modules():
+        for name, buffer in module._buffers.items():
+            if isinstance(buffer, Lazy):
+                module._buffers[name] = read(buffer.recipe)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without transformers' progress bars and advice, which is about training and loading."""
+    level = logging.get_verbosity()
+    hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        logging.set_tqdm_hook(hook)
+
+
+@contextmanager
+def _refusing(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # each model's constructor fails in its own way
+        raise InputError(f"{problem} ({summary(error)}). Mend it, or copy it again.") from error

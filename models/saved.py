@@ -1,0 +1,91 @@
+"""A saved model or adapter, checked as far as it can be without torch or a weight."""
+
+import os
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from lora_graph.errors import InputError
+from lora_graph.manifest import Pin
+from lora_graph.models.folders import Folder, find_folder
+from lora_graph.models.text import TEXT_FILES
+from lora_graph.phrases import some
+
+MODEL_CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+_MODEL_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+
+Name = str | os.PathLike[str]
+
+
+@dataclass
+class Saved:
+    folder: Folder
+    settings: dict[str, Any]  # of its config file; a folder of JSON adapters has none
+    weight_files: list[str]
+    pin: Future[Pin]
+
+    @property
+    def base(self) -> str | None:
+        """The model that an adapter names."""
+        name, revision = map(self.settings.get, ("base_model_name_or_path", "revision"))
+        if not name:
+            return None
+        return f"{name}@{revision}" if revision and not os.path.isdir(name) else str(name)  # noqa: PTH112
+
+
+def find_model(name: Name) -> Saved:
+    folder = find_folder(name, "model", MODEL_CONFIG)
+    if ADAPTER_CONFIG in folder.files and not folder.has_any(*_MODEL_WEIGHTS):
+        raise InputError(f"{folder} is an adapter, not a model. Name it with --adapter.")
+    if MODEL_CONFIG not in folder.files:
+        raise InputError(
+            f"{folder} is not a model: it has no {MODEL_CONFIG}. Name a folder that "
+            "save_pretrained wrote, or a hub id."
+        )
+    settings = folder.json(MODEL_CONFIG)
+    _check_quantisation(folder, settings)
+    files = folder.weight_files(*_MODEL_WEIGHTS)
+    return Saved(folder, settings, files, folder.pin([MODEL_CONFIG, *TEXT_FILES, *files]))
+
+
+def find_adapter(name: Name) -> Saved:
+    folder = find_folder(name, "adapter", ADAPTER_CONFIG)
+    if ADAPTER_CONFIG in folder.files:
+        settings = {"peft_type": None} | folder.json(ADAPTER_CONFIG)
+        files = folder.weight_files(*_ADAPTER_WEIGHTS)
+        pinned = [ADAPTER_CONFIG, MODEL_CONFIG, *TEXT_FILES, *files]
+        return Saved(folder, settings, files, folder.pin(pinned))
+    files = [file for file in folder.files if file.lower().endswith(".json")]
+    nested = sorted(str(config.parent) for config in folder.path.glob(f"*/{ADAPTER_CONFIG}"))
+    if nested:
+        raise InputError(f"{folder} holds its adapters in folders. Name one: {some(nested)}.")
+    if MODEL_CONFIG in folder.files and folder.has_any(*_MODEL_WEIGHTS):
+        raise InputError(f"{folder} is a whole model, not an adapter. Name it with --model.")
+    if folder.commit or not files or folder.has_any(*_ADAPTER_WEIGHTS):
+        raise InputError(
+            f"{folder} is not an adapter: it has no {ADAPTER_CONFIG}. Name a folder that PEFT's "
+            "save_pretrained or lora_graph.adapters.save_adapter wrote."
+        )
+    return Saved(folder, {}, [], folder.pin(files))
+
+
+def is_four_bit(settings: dict[str, Any]) -> bool:
+    quantisation = settings.get("quantization_config")
+    return isinstance(quantisation, dict) and bool(quantisation.get("load_in_4bit"))
+
+
+def _check_quantisation(folder: Folder, settings: dict[str, Any]) -> None:
+    for part in (settings, settings.get("text_config")):
+        if (
+            isinstance(part, dict)
+            and (how := part.get("quantization_config"))
+            and not is_four_bit(part)
+        ):
+            method = how.get("quant_method", "bitsandbytes") if isinstance(how, dict) else how
+            raise InputError(
+                f"{folder} is quantised with {str(method).upper()}, and of quantised checkpoints "
+                "lora-graph reads only bitsandbytes' 4-bit ones. Name the unquantised model with "
+                "--model, and choose a smaller bundle with --precision."
+            )

@@ -1,0 +1,98 @@
+"""Which transformers class a checkpoint is, and what its forward takes."""
+
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto as auto
+
+from lora_graph.errors import InputError
+
+_BY_TASK = {
+    "CAUSAL_LM": (auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, auto.MODEL_FOR_CAUSAL_LM_MAPPING),
+    "SEQ_CLS": (auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,),
+    "TOKEN_CLS": (auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,),
+    "QUESTION_ANS": (auto.MODEL_FOR_QUESTION_ANSWERING_MAPPING,),
+    "FEATURE_EXTRACTION": (auto.MODEL_MAPPING,),
+}
+FILLS = {"attention_mask": 1, "token_type_ids": 0}
+_BATCH, _LENGTH, _SAMPLES = 2, 7, 4000
+
+
+def choose_class(config: Any, options: dict[str, Any], keys: Iterable[str]) -> Any:
+    """The class that the adapter was trained on, if it tells; else the checkpoint's own."""
+    trained = (options.get("auto_mapping") or {}).get("base_model_class")
+    named = [getattr(transformers, str(n), None) for n in (trained, *(config.architectures or ()))]
+    named = [cls for cls in named if getattr(cls, "config_class", None) is type(config)]
+    task = str(options.get("task_type"))
+    bare = _classes(config, "FEATURE_EXTRACTION")
+    own = named or _classes(config, "CAUSAL_LM")[:1] * _is_decoder(config) or bare
+    if not own:
+        raise InputError(
+            f"transformers has no model for the type {config.model_type}. Build the model "
+            "yourself, and pass it to lora_graph.compile with example inputs."
+        )
+    # A key's first part tells a bare model from one with a head, whatever the task says.
+    roots = {key.split(".")[2] for key in keys if ".lora_" in key and key.count(".") > 2}
+    if task == "FEATURE_EXTRACTION" and own[0].base_model_prefix in roots:
+        return own[0]
+    for_task = _classes(config, task)
+    return next((cls for cls in own if cls in for_task), (for_task or own)[0])
+
+
+def _classes(config: Any, task: str) -> list[Any]:
+    found = [mapping.get(type(config), ()) for mapping in _BY_TASK.get(task, ())]
+    return [cls for one in found for cls in (one if isinstance(one, tuple) else (one,))]
+
+
+def _is_decoder(config: Any) -> bool:
+    return getattr(config, "is_decoder", type(config) not in auto.MODEL_FOR_MASKED_LM_MAPPING)
+
+
+def check_one_stack(config: Any, name: str) -> None:
+    if config.is_encoder_decoder:
+        raise InputError(
+            f"{name} is an encoder-decoder model ({config.model_type}), which lora-graph does not "
+            "export. Pass its encoder alone to lora_graph.compile, or choose a decoder-only model."
+        )
+
+
+def is_causal_lm(model: Any) -> bool:
+    return model.can_generate() and model.main_input_name == "input_ids"
+
+
+def is_multimodal(model: Any) -> bool:
+    return is_causal_lm(model) and model.config.get_text_config() is not model.config
+
+
+def example_inputs(model: Any) -> tuple[dict[str, torch.Tensor], dict[str, int]]:
+    """Examples of forward's tensors, and the fill values of those that are optional."""
+    config, main = model.config.get_text_config(), model.main_input_name
+    random = torch.Generator().manual_seed(0)
+    if main == "input_ids":
+        ids = torch.randint(
+            len(model.get_input_embeddings().weight), (_BATCH, _LENGTH), generator=random
+        )
+        takes = inspect.signature(model.forward).parameters
+        defaults = {} if is_causal_lm(model) else {n: FILLS[n] for n in FILLS if n in takes}
+        if not getattr(config, "type_vocab_size", 0):
+            defaults.pop("token_type_ids", None)
+        filled = {name: torch.full_like(ids, value) for name, value in defaults.items()}
+        return {main: ids, **filled}, defaults
+    if main == "pixel_values" and hasattr(config, "num_channels"):
+        size = getattr(config, "image_size", 224)
+        sides = (size, size) if isinstance(size, int) else size
+        return {main: torch.randn(_BATCH, config.num_channels, *sides, generator=random)}, {}
+    if main == "input_values":
+        return {main: torch.randn(_BATCH, _SAMPLES, generator=random)}, {}
+    raise InputError(
+        f"lora-graph cannot tell the shape of {type(model).__name__}'s input, {main}. Pass the "
+        "model to lora_graph.compile with example inputs."
+    )
+
+
+def context(config: Any) -> int | None:
+    length = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return length if isinstance(length, int) and length > 0 else None
