@@ -98,6 +98,8 @@ class Decoder(Record):
     # The last collective gathers finished logits on the last axis: on rank r, the first
     # len(vocab_layout.tokens(r)) columns of its input are that rank's.
     split_logits: bool
+    # The model changes its rope when a row grows past one of these lengths, so the row starts over.
+    refill_at: list[int] = []
     context: int | None = None  # the most tokens that the model was built for
     stop_tokens: list[int] = []
     token_count: int | None = None  # rows from here on have no token, and are never chosen
