@@ -1,13 +1,14 @@
 """lora-graph verify: check a bundle's files and numbers."""
 
 import argparse
+import json
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from lora_graph.report.text import count, figures, table
-
-if TYPE_CHECKING:
-    from lora_graph.verify.replay import Replay
+from lora_graph.errors import InputError, VerificationError
+from lora_graph.manifest import Manifest
+from lora_graph.report.checks import describe_answers, describe_replay
+from lora_graph.verify.prompt_file import read_prompts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,29 +18,57 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--transport",
         choices=("local", "mpi"),
         default="local",
-        help="with mpi, each process checks its own rank's folder (default: local)",
+        help="with mpi, each process needs only its own rank's folder (default: local)",
     )
     add("--json", action="store_true", help="print the result as one JSON object")
+    add = parser.add_argument_group("your own prompts (needs torch and the sources)").add_argument
+    add(
+        "--prompts",
+        metavar="FILE",
+        type=Path,
+        help="show the base's, the adapted model's and the bundle's answer to each line",
+    )
+    add("--chat", action="store_true", help="send each prompt as a user's turn")
+    add("--max-new-tokens", metavar="N", type=int, default=32, help="per answer (default: 32)")
+    add("--adapter", metavar="NAME", help="answer with this kept adapter")
 
 
 def run(args: argparse.Namespace) -> None:
+    _check_options(args)
+    prompts = read_prompts(args.prompts, args.chat) if args.prompts else []
+
     from lora_graph.runtime.transport import open_transport
     from lora_graph.verify.replay import verify_bundle
 
-    replay = verify_bundle(args.bundle, args.transport)
+    replay, answers = verify_bundle(args.bundle, args.transport), []
+    if prompts:
+        from lora_graph.verify.answers import answer
+
+        answers = answer(args.bundle, prompts, args.max_new_tokens, args.adapter)
     if open_transport(args.transport).process > 0:
         return
-    print(_describe(replay, args.bundle))
+    if args.json:
+        print(json.dumps(replay.model_dump() | {"answers": list(map(asdict, answers))}, indent=1))
+    else:
+        print(describe_replay(replay, args.bundle), *describe_answers(answers), sep="\n\n")
+    for number, found in enumerate(answers, 1):
+        if found.difference and found.difference.is_fault:
+            raise VerificationError(
+                f"The bundle's answer to prompt {number} differs from the adapted model's, by more "
+                "than fp32's rounding explains."
+            )
 
 
-def _describe(replay: "Replay", bundle: Path) -> str:
-    ranks = f"rank{'s' * (len(replay.ranks) > 1)} {', '.join(map(str, replay.ranks))}"
-    rows = [("checksums", [f"every file and weight agrees, on {ranks}"])]
-    if replay.probes:
-        error = f"rms error {replay.error:.1e} (limit {replay.limit:.1e})"
-        rows.append(("replayed", [f"{count(replay.probes, 'stored probe')}, {error}"]))
-    if replay.verdict:
-        rows.append(("at export" if replay.stored else "compared", figures(replay.verdict)))
-    rows.append(("notes", [*replay.notes, *(replay.verdict.notes if replay.verdict else [])]))
-    outcome = "verified" if replay.probes or not replay.stored else "files verified, but not run"
-    return f"{bundle}: {outcome}\n{table(rows)}"
+def _check_options(args: argparse.Namespace) -> None:
+    if not args.prompts:
+        if args.chat or args.adapter:
+            raise InputError("--chat and --adapter apply to prompts. Add --prompts FILE.")
+        return
+    if args.transport != "local":
+        raise InputError("--prompts runs in one process. Leave out --transport.")
+    if args.max_new_tokens < 1:
+        raise InputError(f"--max-new-tokens is {args.max_new_tokens}; it must be at least 1.")
+    manifest = Manifest.read(args.bundle)
+    if manifest.decoder is None or manifest.text is None:
+        lack = "no tokenizer" if manifest.decoder else "no language model"
+        raise InputError(f"{args.bundle} has {lack}, so it cannot answer. Leave out --prompts.")

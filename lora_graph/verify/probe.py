@@ -24,7 +24,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Probe:
-    """The reference takes `inputs` whole. A decoder's bundle takes its ids in steps, from a cache."""
+    """The reference takes `inputs` whole. A decoder's bundle takes its ids in steps."""
 
     name: str
     inputs: dict[str, np.ndarray]

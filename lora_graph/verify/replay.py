@@ -1,10 +1,10 @@
 """Checks a bundle against its stored record. Nothing here needs torch or the sources."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from os import PathLike
 
 import numpy as np
+from pydantic import BaseModel
 
 from lora_graph.errors import InputError, VerificationError
 from lora_graph.manifest import Manifest, Verdict, rank_folder
@@ -20,8 +20,7 @@ from lora_graph.verify.sketch import run_length
 from lora_graph.verify.stagewise import Result, run_stagewise
 
 
-@dataclass
-class Replay:
+class Replay(BaseModel):
     """What was checked, and held."""
 
     ranks: list[int]  # whose files and weights match their checksums
@@ -30,7 +29,7 @@ class Replay:
     limit: float | None = None
     verdict: Verdict | None = None  # of the full comparison with the model
     stored: bool = True  # if not, that comparison was made just now
-    notes: list[str] = field(default_factory=list)
+    notes: list[str] = []
 
 
 def verify_bundle(folder: str | PathLike[str], transport: str = "local") -> Replay:
@@ -58,14 +57,14 @@ def verify_bundle(folder: str | PathLike[str], transport: str = "local") -> Repl
             f"No probe was run: this host has {len(ranks)} of the {manifest.ranks} ranks. To run "
             f"them, start `lora-graph verify --transport mpi` under `mpiexec -n {manifest.ranks}`."
         )
-        return Replay(ranks, verdict=manifest.verdict, notes=[note])
+        return Replay(ranks=ranks, verdict=manifest.verdict, notes=[note])
     if manifest.verdict is None:
         try:
             from lora_graph.verify.export import verify_from_pins
         except ModuleNotFoundError as error:
             raise _needs_sources(folder, f"{error.name} is not installed") from error
         note = "The bundle stores no probes, so it was compared with its sources."
-        return Replay(ranks, verdict=verify_from_pins(bundle), stored=False, notes=[note])
+        return Replay(ranks=ranks, verdict=verify_from_pins(bundle), stored=False, notes=[note])
 
     records = _records(bundle)
     runs = [(probe, adapter) for adapter, record in records.items() for probe in record.probes]
@@ -131,7 +130,9 @@ def _judge(
                 )
             figures.append((error, limit))
     error, limit = max(figures, key=lambda figure: figure[0] / figure[1])
-    return Replay(ranks, len(figures), error, limit, manifest.verdict)
+    return Replay(
+        ranks=ranks, probes=len(figures), error=error, limit=limit, verdict=manifest.verdict
+    )
 
 
 def _blame(
