@@ -18,7 +18,6 @@ class Batch:
     def add(self, request: Request) -> None:
         row = len(self.requests)
         self.reserve(row + 1, len(request.tokens))
-        self.cache.clear(row)
         request.seen = request.reused = self._prefixes.restore(request, self.cache, row)
         self.requests.append(request)
 

@@ -13,7 +13,7 @@ from lora_graph.runtime.prefixes import Prefixes
 from lora_graph.runtime.request import Request
 from lora_graph.runtime.sampling import Vocabulary
 from lora_graph.runtime.speculation import TOKEN_COST, Lookup, draft_length
-from lora_graph.runtime.steps import Stepper, step_feeds
+from lora_graph.runtime.steps import Stepper, refill_point, step_feeds
 
 MAX_BATCH = 16
 # Prompts go in by this many tokens a turn, which bounds both memory and the others' wait.
@@ -61,7 +61,7 @@ class Engine:
         rewinds = all(state.kind == "appended" for state in stepper.schedule.states)
         self._speculates = decoder.cached and rewinds
         self._token_cost = TOKEN_COST[manifest.precision]
-        self._prefixes = Prefixes(manifest, prefix_cache if decoder.cached else 0)
+        self._prefixes = Prefixes(manifest, decoder, prefix_cache)
         self._batches: dict[str | None, Batch] = {}
         self._running: list[Request] = []  # in order of arrival
         self.waiting: deque[Request] = deque()
@@ -111,8 +111,8 @@ class Engine:
             adapter = request.options.adapter
             if adapter not in self._batches:
                 self._batches[adapter] = Batch(self.stepper, self._prefixes)
-            self._batches[adapter].add(request)
             self._running.append(request)
+            self._batches[adapter].add(request)
             if self._speculates and request.options.speculate:
                 request.lookup = Lookup(request.tokens)
 
@@ -123,11 +123,14 @@ class Engine:
         """
         shares, budget = {}, 2 * PREFILL_CHUNK
         for request in self._running:
+            refill = refill_point(self._decoder, len(request.tokens))
+            if request.seen <= refill:
+                request.seen = request.reused = 0
             unseen = len(request.tokens) - request.seen
             if unseen == 1 or not self._decoder.cached:
                 shares[request] = unseen
             elif budget == 2 * PREFILL_CHUNK or unseen <= min(budget, PREFILL_CHUNK):
-                shares[request] = min(unseen, PREFILL_CHUNK)
+                shares[request] = min(unseen, max(PREFILL_CHUNK, refill + 1 - request.seen))
                 budget -= shares[request]
         return shares
 
@@ -156,8 +159,9 @@ class Engine:
         return padding <= _PADDING and width <= self._room(joined)
 
     def _room(self, works: list[_Work]) -> int:
-        """The widest step in which not even padding passes the model's last position."""
-        return self.context - max(work.request.seen for work in works)
+        """The widest step in which not even padding passes the context or a refill point."""
+        seen = max(work.request.seen for work in works)
+        return min([self.context, *(at for at in self._decoder.refill_at if at > seen)]) - seen
 
     def _add_drafts(self, works: list[_Work]) -> None:
         if any(work.width > 1 for work in works) or (len(works) > 1 and not self._decoder.ragged):
@@ -184,6 +188,9 @@ class Engine:
             [range(len(work.tokens) - 1, work.width) for work in works],
         )
         batch.reserve(0, max(pasts) + max(work.width for work in works))
+        for work in works:
+            if not work.request.seen:
+                batch.cache.clear(work.row)
         outputs = self.stepper.step(batch.cache, works[0].row, feeds, (self._logits,), adapter)
         self.steps += 1
 

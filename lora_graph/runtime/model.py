@@ -18,12 +18,16 @@ from lora_graph.runtime.inputs import as_array, check_inputs
 from lora_graph.runtime.request import Completion, Options, Request
 from lora_graph.runtime.schedule import Arrays, Schedule
 from lora_graph.runtime.sessions import check_threads
-from lora_graph.runtime.steps import Stepper, step_feeds
+from lora_graph.runtime.steps import Stepper, refill_point, step_feeds
 from lora_graph.runtime.text import Messages, TextStream, Tokenizer
 from lora_graph.runtime.transport import open_transport
 
 # Text, token ids, or a chat.
 Prompt = str | Sequence[int] | np.ndarray | Messages
+
+
+class ContextError(InputError):
+    """A prompt is too long for the model."""
 
 
 def load(
@@ -53,12 +57,12 @@ def load(
         opened = Bundle(bundle)
     manifest = opened.manifest
     with link.together():
+        first = link.announce(manifest.export_id.encode()).decode()
         if transport == "mpi" and link.processes != manifest.ranks:
             raise InputError(
                 f"The bundle has {manifest.ranks} ranks, but MPI started {link.processes}. Run it "
                 f"under `mpiexec -n {manifest.ranks}`, or with the local transport."
             )
-        first = link.announce(manifest.export_id.encode()).decode()
         if first != manifest.export_id:
             raise InputError(
                 f"{opened.path} is export {manifest.export_id}, but rank 0 has export {first}. "
@@ -122,17 +126,19 @@ class Model:
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[Completion]:
         """One prompt's completion in pieces, as it grows. Closing the iterator ends the work."""
-        return self._pieces([self.request(prompt, Options.checked(**options))])
+        return self._pieces(self.request(prompt, Options.checked(**options)))
 
     def logits(self, tokens: Sequence[int], prefill: int, adapter: str | None = None) -> np.ndarray:
         """[tokens, vocab] as generation computes them: `prefill` at once, then one at a time."""
         self._schedule.check_adapter(adapter)
-        tokens, stepper = self._check_ids(tokens), self.engine.stepper
+        tokens, stepper = self.encode(tokens, 0), self.engine.stepper
         decoder, cache = stepper.decoder, stepper.new_cache(1, len(tokens))
         rows, start = [], 0
         with self._running():
             for end in range(min(max(prefill, 1), len(tokens)), len(tokens) + 1):
-                past = start if decoder.cached else 0
+                past = start if decoder.cached and start > refill_point(decoder, end) else 0
+                if not past:
+                    cache.clear(0)
                 wanted = range(start - past, end - past)
                 feeds = step_feeds(decoder, [tokens[past:end]], [past], [wanted])
                 outputs = stepper.step(cache, 0, feeds, (decoder.logits,), adapter)
@@ -140,20 +146,25 @@ class Model:
                 start = end
         return np.concatenate(rows)
 
-    def encode(self, prompt: Prompt) -> list[int]:
-        """A prompt's ids, checked against the vocabulary and the context."""
-        context = self.engine.context
+    def encode(self, prompt: Prompt, new_tokens: int = 1) -> list[int]:
+        """A prompt's ids, checked against the vocabulary, and for room in the context."""
+        engine = self.engine
         if isinstance(prompt, str):
             prompt = self.tokenizer.encode(prompt)
         elif _is_chat(prompt):
             prompt = self.tokenizer.encode_chat(prompt)  # type: ignore[arg-type]
-        ids = self._check_ids(prompt, limit=False)
-        if len(ids) >= context:
-            raise InputError(
-                f"The prompt has {len(ids)} tokens, which leaves no room in the model's context "
-                f"of {context}. Shorten it."
+        ids = as_array("The prompt", prompt)
+        if ids.size == 0:
+            raise InputError("The prompt is empty. Give it at least one token.")
+        if ids.ndim != 1 or ids.dtype.kind not in "iu":
+            raise InputError("A prompt is a string, a list of token ids or a list of messages.")
+        if len(ids) + new_tokens > engine.context:
+            raise ContextError(
+                f"The prompt's {len(ids)} tokens and {new_tokens} more do not fit the model's "
+                f"context of {engine.context}. Shorten the prompt, or ask for fewer tokens."
             )
-        return self._check_ids(ids)
+        check_inputs(self.manifest, {engine.ids.name: ids[None]})
+        return ids.tolist()
 
     def request(
         self, prompt: Prompt, options: Options, text: bool = True, *, chat: bool = False
@@ -188,16 +199,6 @@ class Model:
         if self._closed:
             raise InputError("The model is closed. Load the bundle again.")
 
-    def _check_ids(self, prompt: Any, limit: bool = True) -> list[int]:
-        ids = as_array("The prompt", prompt)
-        if ids.size == 0:
-            raise InputError("The prompt is empty. Give it at least one token.")
-        if ids.ndim != 1 or ids.dtype.kind not in "iu":
-            raise InputError("A prompt is a string, a list of token ids or a list of messages.")
-        if limit:
-            check_inputs(self.manifest, {self.engine.ids.name: ids[None]})
-        return ids.tolist()
-
     @contextmanager
     def _running(self) -> Iterator[None]:
         with self._lock:
@@ -222,12 +223,12 @@ class Model:
                     self.advance()
             return [self._news(request) for request in requests]
 
-    def _pieces(self, requests: list[Request]) -> Iterator[Completion]:
-        with self._submitted(requests):
+    def _pieces(self, request: Request) -> Iterator[Completion]:
+        with self._submitted([request]):
             while True:
-                while not requests[0].has_news:
+                while not request.has_news:
                     self.advance()
-                yield (piece := self._news(requests[0]))
+                yield (piece := self._news(request))
                 if piece.finish_reason:
                     return
 

@@ -5,27 +5,31 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lora_graph.manifest import Manifest
+from lora_graph.manifest import Decoder, Manifest
 from lora_graph.runtime.request import Request
 from lora_graph.runtime.states import Cache, state_shape
+from lora_graph.runtime.steps import refill_point
 
 _MOST_PREFIXES = 32
+
+# What states depend on besides their tokens: the adapter, and the last refill point passed.
+_Kind = tuple[str | None, int]
 
 
 @dataclass(eq=False)
 class _Prefix:
-    adapter: str | None
+    kind: _Kind
     tokens: np.ndarray
     cache: Cache  # of one row
 
-    def shared(self, adapter: str | None, tokens: np.ndarray) -> int:
-        length = min(len(self.tokens), len(tokens)) if adapter == self.adapter else 0
+    def shared(self, kind: _Kind, tokens: np.ndarray) -> int:
+        length = min(len(self.tokens), len(tokens)) if kind == self.kind else 0
         differing = np.flatnonzero(self.tokens[:length] != tokens[:length])
         return int(differing[0]) if differing.size else length
 
 
 class Prefixes:
-    def __init__(self, manifest: Manifest, size: int) -> None:
+    def __init__(self, manifest: Manifest, decoder: Decoder, size: int) -> None:
         """`size` is in bytes over all ranks, so that every rank keeps the same prefixes."""
         states = [state for shard in manifest.shards for state in shard.states]
         token_size = sum(
@@ -33,16 +37,17 @@ class Prefixes:
             for state in states
             if state.kind == "appended"
         )
-        self._most_tokens = size // max(token_size, 8)
+        self._decoder = decoder
+        self._most_tokens = size // max(token_size, 8) if decoder.cached else 0
         self._rewinds = all(state.kind == "appended" for state in states)
         self._kept: list[_Prefix] = []  # the most recently used goes last
 
     def restore(self, request: Request, cache: Cache, row: int) -> int:
         """Fill a row with the longest known start of the prompt, and return its length."""
         tokens = np.array(request.tokens[:-1])  # The last token must run, for its logits.
-        best, length = None, 0
+        kind, best, length = self._kind(request, len(request.tokens)), None, 0
         for prefix in self._kept:
-            shared = prefix.shared(request.options.adapter, tokens)
+            shared = prefix.shared(kind, tokens)
             if shared > length and (self._rewinds or shared == len(prefix.tokens)):
                 best, length = prefix, shared
         if best:
@@ -56,11 +61,11 @@ class Prefixes:
         length = min(request.seen, self._most_tokens)
         if length == 0 or (length < request.seen and not self._rewinds):
             return
-        adapter, tokens = request.options.adapter, np.array(request.tokens[:length])
-        if self._rewinds and any(old.shared(adapter, tokens) == length for old in self._kept):
+        kind, tokens = self._kind(request, request.seen), np.array(request.tokens[:length])
+        if self._rewinds and any(old.shared(kind, tokens) == length for old in self._kept):
             return
         # A chat's turn replaces the turn before.
-        self._kept = [old for old in self._kept if old.shared(adapter, tokens) < len(old.tokens)]
+        self._kept = [old for old in self._kept if old.shared(kind, tokens) < len(old.tokens)]
         while (
             len(self._kept) >= _MOST_PREFIXES
             or sum(len(old.tokens) for old in self._kept) + length > self._most_tokens
@@ -68,4 +73,7 @@ class Prefixes:
             del self._kept[0]
         copy = Cache(cache.states, 1, length)
         copy.fill(0, length, cache.row(row, length))
-        self._kept.append(_Prefix(adapter, tokens, copy))
+        self._kept.append(_Prefix(kind, tokens, copy))
+
+    def _kind(self, request: Request, length: int) -> _Kind:
+        return request.options.adapter, refill_point(self._decoder, length)

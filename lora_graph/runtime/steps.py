@@ -27,6 +27,11 @@ def step_feeds(decoder: Decoder, tokens: Rows, past_lengths: Sequence[int], want
     }
 
 
+def refill_point(decoder: Decoder, length: int) -> int:
+    """States made on no more tokens than this are stale in a sequence of `length`."""
+    return max((point for point in decoder.refill_at if point < length), default=0)
+
+
 def _padded(rows: Rows) -> np.ndarray:
     width = max(map(len, rows))
     return np.array([[*row, *[0] * (width - len(row))] for row in rows], np.int64)

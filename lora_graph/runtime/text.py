@@ -51,9 +51,10 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens)
 
-    def spelling(self, token: int) -> str:
-        """A token as the vocabulary writes it."""
-        return self._tokenizer.id_to_token(token) or ""
+    def token_text(self, token: int) -> str:
+        """One token's text, with the leading space that decoders drop at the start of a text."""
+        alone = self.decode([token], skip_special_tokens=False)
+        return self.decode([token, token], skip_special_tokens=False)[len(alone) :]
 
     @cached_property
     def _template(self) -> "ChatTemplate":

@@ -25,16 +25,16 @@ class Transport:
         """A call that joins in `collective` with what `piece` then holds, and where it writes."""
         raise NotImplementedError("Ranks in one process are joined into one graph.")
 
-    def gather(self, piece: np.ndarray) -> np.ndarray:
-        """Every process's piece, stacked on a new first axis."""
+    def gather(self, piece: np.ndarray, *, patient: bool = False) -> np.ndarray:
+        """Every process's piece, on a new first axis. A `patient` caller sleeps while it waits."""
         return piece[None]
 
     def share(self, number: int) -> int:
         """The first process's number."""
         return number
 
-    def announce(self, message: bytes, *, patient: bool = False) -> bytes:
-        """The first process's message. A `patient` listener sleeps while it waits."""
+    def announce(self, message: bytes) -> bytes:
+        """The first process's message."""
         return message
 
     @contextmanager
@@ -53,6 +53,11 @@ def open_transport(name: str) -> Transport:
         raise InputError(f"There is no transport {name!r}. Choose from {', '.join(TRANSPORTS)}.")
     if name == "local":
         return Transport()
-    from lora_graph.runtime.mpi import world
-
+    try:
+        from lora_graph.runtime.mpi import world
+    except (ImportError, RuntimeError) as error:  # The second, if mpi4py finds no MPI library.
+        raise InputError(
+            f"The MPI transport cannot start ({str(error).splitlines()[0]}). "
+            "Install what it needs with `pip install mpi4py mpich`."
+        ) from error
     return world()

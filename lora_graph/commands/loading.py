@@ -1,0 +1,57 @@
+"""The options with which `generate` and `serve` load a bundle."""
+
+import argparse
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from lora_graph.errors import LoraGraphError
+
+if TYPE_CHECKING:
+    from lora_graph.runtime import Model
+    from lora_graph.runtime.transport import Transport
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("bundle", metavar="BUNDLE", help="a folder that `export` wrote")
+    ranks = parser.add_argument_group("running the ranks")
+    ranks.add_argument(
+        "--transport",
+        choices=["local", "mpi"],
+        default="local",
+        help="all ranks in this process (the default), or one in each process under mpiexec",
+    )
+    ranks.add_argument(
+        "--threads",
+        type=int,
+        metavar="N",
+        help="for each process (default: its share of the cores)",
+    )
+    ranks.add_argument(
+        "--provider", metavar="NAME", help="an ONNX Runtime execution provider (default: CPU)"
+    )
+
+
+def on_every_rank(
+    args: argparse.Namespace, command: "Callable[[argparse.Namespace, Transport], None]"
+) -> int:
+    """Ranks agree on their errors, so only the first reports them."""
+    from lora_graph.runtime.transport import open_transport
+
+    transport = open_transport(args.transport)
+    try:
+        command(args, transport)
+    except LoraGraphError as error:
+        if transport.process == 0:
+            raise
+        return error.exit_status
+    return 0
+
+
+def load_model(args: argparse.Namespace, transport: "Transport", **options: Any) -> "Model":
+    from lora_graph.runtime import load, share_threads
+
+    threads = transport.default_threads() if args.threads is None else args.threads
+    with transport.together():
+        if transport.processes > 1 and threads > 1:
+            share_threads(threads)
+    return load(args.bundle, args.transport, threads, provider=args.provider, **options)

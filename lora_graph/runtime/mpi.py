@@ -1,0 +1,141 @@
+"""The MPI transport: a process for each rank. Only arrays and bytes cross it, never a pickle."""
+
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import numpy as np
+import xxhash
+from mpi4py import MPI
+
+from lora_graph.errors import InputError, LoraGraphError, RankError, VerificationError
+from lora_graph.layout import even_widths
+from lora_graph.manifest import Collective
+from lora_graph.runtime.sessions import usable_cores
+from lora_graph.runtime.transport import Transport
+from lora_graph.runtime.watch import Watch
+
+_ERRORS = (InputError, VerificationError, RankError, LoraGraphError)
+# Past this many bytes, a sum's traffic costs more than a second round of messages.
+_LARGE = 1 << 16
+_LONGEST_NAP = 0.004
+
+
+@cache
+def world() -> Transport:
+    return MpiTransport() if MPI.COMM_WORLD.size > 1 else Transport()
+
+
+class MpiTransport(Transport):
+    def __init__(self) -> None:
+        self._ranks = MPI.COMM_WORLD.Dup()  # The application's own messages stay apart.
+        self.process, self.processes = self._ranks.rank, self._ranks.size
+        self._watch = Watch(MPI.COMM_WORLD.Dup())
+        cpus = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
+        place = xxhash.xxh32_intdigest(f"{socket.gethostname()} {cpus}".encode())
+        self._neighbours = int((self.gather(np.array(place)) == place).sum())
+
+    def default_threads(self) -> int:
+        return max(1, usable_cores() // self._neighbours)
+
+    def bind(self, collective: Collective, piece: np.ndarray) -> tuple[Callable, np.ndarray]:
+        """Sums go in rank order, as the local transport's do, so both round alike."""
+        if collective.kind == "all_reduce" and self.processes > 2 and piece.nbytes > _LARGE:
+            return self._bind_sum_by_parts(piece)
+        gathered = np.empty((self.processes, *piece.shape), piece.dtype)
+        pieces, start = list(gathered), self._ranks.Iallgather
+        sent, received = [piece, MPI.BYTE], [gathered, MPI.BYTE]
+        if collective.kind == "all_gather":
+            result = np.concatenate(pieces, collective.axis)
+
+            def join() -> None:
+                _wait(start(sent, received))
+                np.concatenate(pieces, collective.axis, result)
+        else:
+            result, terms = np.empty_like(piece), [gathered[r, ...] for r in range(self.processes)]
+
+            def join() -> None:
+                _wait(start(sent, received))
+                _sum(terms, result)
+
+        return join, result
+
+    def _bind_sum_by_parts(self, piece: np.ndarray) -> tuple[Callable, np.ndarray]:
+        """Each rank sums one part, and all gather the parts."""
+        widths = even_widths(piece.size, self.processes)
+        sizes = [width * piece.itemsize for width in widths]
+        terms = np.empty((self.processes, widths[self.process]), piece.dtype)
+        part, result = np.empty_like(terms[0]), np.empty_like(piece)
+
+        def join() -> None:
+            received = [terms, [part.nbytes] * self.processes, MPI.BYTE]
+            _wait(self._ranks.Ialltoallv([piece, sizes, MPI.BYTE], received))
+            _sum(list(terms), part)
+            _wait(self._ranks.Iallgatherv([part, MPI.BYTE], [result, sizes, MPI.BYTE]))
+
+        return join, result
+
+    def gather(self, piece: np.ndarray, *, patient: bool = False) -> np.ndarray:
+        gathered = np.empty((self.processes, *piece.shape), piece.dtype)
+        _wait(self._ranks.Iallgather([piece, MPI.BYTE], [gathered, MPI.BYTE]), patient)
+        return gathered
+
+    def share(self, number: int, source: int = 0) -> int:
+        shared = np.array(number, np.int64)
+        _wait(self._ranks.Ibcast([shared, MPI.BYTE], source))
+        return int(shared)
+
+    def announce(self, message: bytes, source: int = 0) -> bytes:
+        size = self.share(len(message), source)
+        shared = bytearray(message if self.process == source else size)
+        _wait(self._ranks.Ibcast(shared, source))
+        return bytes(shared)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        kind, message = -1, ""
+        with self.in_step():
+            try:
+                yield
+            except LoraGraphError as error:
+                kind = next(i for i, known in enumerate(_ERRORS) if isinstance(error, known))
+                message = str(error)
+            kinds = self.gather(np.array(kind), patient=True)
+            if not (failed := np.flatnonzero(kinds >= 0).tolist()):
+                return
+            message = self.announce(message.encode(errors="replace"), failed[0]).decode()
+        culprit = "" if len(failed) == self.processes else f"On rank {failed[0]}: "
+        raise _ERRORS[kinds[failed[0]]](culprit + message)
+
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        self._watch.waiting += 1
+        try:
+            yield
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt):
+                self._watch.end_all(f"rank {self.process} was interrupted.")
+            if isinstance(error.__cause__ or error, MPI.Exception):
+                self._watch.end_all(f"rank {self.process} lost contact with another rank: {error}")
+            self._watch.end_all(f"rank {self.process} failed: {str(error) or repr(error)}")
+        finally:
+            self._watch.waiting -= 1
+
+
+def _wait(request: MPI.Request, patient: bool = False) -> None:
+    """MPI's own wait spins, even on a core that the awaited rank needs, and ignores signals."""
+    nap = _LONGEST_NAP / 64
+    while not request.Test():
+        if patient:
+            time.sleep(nap := min(2 * nap, _LONGEST_NAP))
+        else:
+            os.sched_yield()
+
+
+def _sum(terms: list[np.ndarray], result: np.ndarray) -> None:
+    np.add(terms[0], terms[1], result)
+    for term in terms[2:]:
+        result += term
