@@ -146,6 +146,7 @@ def _parse(content: bytes) -> _File:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for key, value in pairs:
-        if fields.setdefault(key, value) is not value:
+        if key in fields:
             raise ValueError(f"it gives {key!r} twice")
+        fields[key] = value
     return fields
