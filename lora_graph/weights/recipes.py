@@ -171,15 +171,20 @@ def folded(source: Recipe, updates: Iterable[Update]) -> Recipe:
     return reduce(Folded, updates, source)
 
 
-def select(source: Recipe, dim: int, indices: Any) -> Recipe:
-    """`source` at `indices` along `dim`, where the index ZEROS gives zeros."""
+def runs_of(indices: Any) -> tuple[tuple[int, int], ...]:
+    """`indices` as runs of (start, count)."""
     indices = np.asarray(indices, dtype=np.int64)
-    dim %= len(source.shape)
     zeros = indices == ZEROS
     continues = np.where(zeros[:-1], zeros[1:], np.diff(indices) == 1)
     starts = np.flatnonzero(np.concatenate([[True], ~continues]))[: len(indices)]
     counts = np.diff(starts, append=len(indices))
-    runs = tuple(zip(indices[starts].tolist(), counts.tolist(), strict=True))
+    return tuple(zip(indices[starts].tolist(), counts.tolist(), strict=True))
+
+
+def select(source: Recipe, dim: int, indices: Any) -> Recipe:
+    """`source` at `indices` along `dim`, where the index ZEROS gives zeros."""
+    dim %= len(source.shape)
+    runs = runs_of(indices)
     return source if runs == ((0, source.shape[dim]),) else Select(source, dim, runs)
 
 
