@@ -16,6 +16,7 @@ from lora_graph.models.saved import Saved
 from lora_graph.models.source import Source
 from lora_graph.models.text import ByteTokenizer
 from lora_graph.models.unmerged import Unmerged
+from lora_graph.nn import refuse_slices
 from lora_graph.phrases import some
 from lora_graph.weights.checkpoint import stored_tensors
 from lora_graph.weights.lazy import Missing
@@ -33,7 +34,7 @@ def assemble(model: Any, inputs: Any, adapter: Saved | None, tokenizer: Any) -> 
         torch.random.fork_rng([]),
         torch.inference_mode(False),
     ):
-        base = _lazy_base(model, adapter, tensors)
+        base, notes = _lazy_base(model, adapter, tensors)
         unmerged = Unmerged(base)
         if model is None:
             unmerged.own_adapter()
@@ -44,7 +45,7 @@ def assemble(model: Any, inputs: Any, adapter: Saved | None, tokenizer: Any) -> 
         elif adapter:
             unmerged.load_json(adapter.folder.path)
         module, weights, updates = unmerged.separate()
-    source = Source(module, weights, updates, {}, {}, unmerged.reference, _pin(model))
+    source = Source(module, weights, updates, {}, {}, unmerged.reference, _pin(model), notes=notes)
     source.adapter, source.tokenizer = adapter and adapter.pin.result(), tokenizer
     _require_weights(source)
     if inputs is not None:
@@ -69,7 +70,9 @@ def assemble(model: Any, inputs: Any, adapter: Saved | None, tokenizer: Any) -> 
     return source
 
 
-def _lazy_base(model: Any, adapter: Saved | None, tensors: dict[str, Recipe]) -> nn.Module:
+def _lazy_base(
+    model: Any, adapter: Saved | None, tensors: dict[str, Recipe]
+) -> tuple[nn.Module, list[str]]:
     if isinstance(model, Saved):
         from lora_graph.models.pretrained import load_pretrained
 
@@ -78,7 +81,9 @@ def _lazy_base(model: Any, adapter: Saved | None, tensors: dict[str, Recipe]) ->
         raise InputError(
             f"The model is a {type(model).__name__}. Pass an nn.Module, a folder or a hub id."
         )
-    return lazy_copy(builtin.build_model() if model is None else innermost(model))
+    live = builtin.build_model() if model is None else innermost(model)
+    refuse_slices(live)
+    return lazy_copy(live), []
 
 
 def _pin(model: Any) -> Pin:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from lora_graph.errors import InputError
 from lora_graph.phrases import summary
@@ -50,24 +51,30 @@ def lazy_copy(model: nn.Module) -> Any:
             recipe = _recipe(path, tensor)
             place = (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
             copies[id(tensor)] = lazy_parameter(recipes.setdefault(place, recipe))
-        else:
-            copies[id(tensor)] = _widened(tensor).clone()
-    for module in reversed(list(model.modules())):
-        for value in vars(module).values():
-            if isinstance(value, torch.Tensor) and id(value) not in copies:
-                copies[id(value)] = _widened(value).clone()
+    for module in model.modules():
         if isinstance(module, nn.Linear) and _is_four_bit(module.weight):
             plain = copies[id(module)] = nn.Linear(
                 module.in_features, module.out_features, device="meta"
             )
             plain.weight, plain.bias = copies[id(module.weight)], copies.get(id(module.bias))
     try:
-        return _settled(copy.deepcopy(model, copies))
+        with _WideningCopies():
+            copied = copy.deepcopy(model, copies)
     except (TypeError, RuntimeError, copy.Error) as error:
         raise InputError(
             f"lora-graph works on a copy of the model, and it cannot be copied ({summary(error)}). "
             "Take what holds that off the module first."
         ) from error
+    return _settled(copied)
+
+
+class _WideningCopies(TorchFunctionMode):
+    """Also copies a tensor that a training step left on a module, which deepcopy would refuse."""
+
+    def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.Tensor.__deepcopy__:
+            return _widened(args[0]).clone()
+        return op(*args, **(kwargs or {}))
 
 
 def _settled(model: Any) -> Any:
@@ -76,8 +83,9 @@ def _settled(model: Any) -> Any:
         if "_hf_hook" in vars(module):
             del module._hf_hook
             vars(module).pop("forward", None)
-        if vars(module).get("_require_grads_hooks"):
-            module.disable_input_require_grads()
+        for key, hook in list(module._forward_hooks.items()):
+            if getattr(hook, "__name__", "").startswith("make_inputs_require_grad"):
+                del module._forward_hooks[key]
         if hasattr(config := vars(module).get("config"), "_attn_implementation"):
             config._attn_implementation = config._experts_implementation = "eager"
     return model.eval()

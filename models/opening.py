@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from lora_graph.errors import InputError
 from lora_graph.manifest import Pin
-from lora_graph.models.saved import Name, Saved, find_adapter, find_model
+from lora_graph.models.saved import ADAPTER_CONFIG, Name, Saved, find_adapter, find_model
 
 if TYPE_CHECKING:
     from lora_graph.models.source import Source
@@ -30,6 +30,11 @@ def open_source(
     saved_adapter = None if adapter is None else find_adapter(adapter)
     if isinstance(model, str | os.PathLike):
         model = find_model(model)
+        if ADAPTER_CONFIG in model.folder.files and adapter is None:
+            raise InputError(
+                f"{model.folder} holds both a model and an adapter. To apply the adapter, name the "
+                "folder with --adapter too. If it is merged already, remove the adapter's files."
+            )
     elif model is None and saved_adapter and saved_adapter.settings:
         model = _named_base(saved_adapter)
 

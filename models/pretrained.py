@@ -23,8 +23,10 @@ from lora_graph.weights.lazy import Lazy, fill_meta_parameters
 from lora_graph.weights.read import read
 
 
-def load_pretrained(saved: Saved, options: dict[str, Any], keys: Iterable[str]) -> Any:
-    """As the class that an adapter with these options and keys was trained on."""
+def load_pretrained(
+    saved: Saved, options: dict[str, Any], keys: Iterable[str]
+) -> tuple[Any, list[str]]:
+    """As the class that an adapter with these options and keys was trained on, with any notes."""
     with quietly():
         config = _read_config(saved.folder, saved.settings)
         tasks.check_one_stack(config, saved.folder.name)
@@ -52,7 +54,7 @@ def _read_config(folder: Folder, settings: dict[str, Any]) -> Any:
         return cls.from_dict(used, name_or_path=folder.name)
 
 
-def _load(cls: Any, config: Any, folder: Folder, files: list[str]) -> Any:
+def _load(cls: Any, config: Any, folder: Folder, files: list[str]) -> tuple[Any, list[str]]:
     """The steps of from_pretrained, but a weight that the files lack stays missing."""
     tensors = stored_tensors(map(folder.fetch, files))
     state = {key: Lazy(recipe) for key, recipe in join_four_bit(tensors).items()}
@@ -75,7 +77,13 @@ def _load(cls: Any, config: Any, folder: Folder, files: list[str]) -> Any:
             "the model again with save_pretrained."
         )
     _complete(model, report)
-    return model.eval()
+    # Another task's head is left over as a rule, but a part of the model itself is not.
+    parts = tuple(
+        f"{path}." for path, m in model.named_modules() if isinstance(m, torch.nn.ModuleList)
+    )
+    unused = sorted(key for key in report.unexpected_keys if key.startswith(parts))
+    note = f"{folder} holds {some(unused)}, which its config.json leaves unused."
+    return model.eval(), [note] if unused else []
 
 
 def _complete(model: Any, report: Any) -> None:

@@ -6,6 +6,7 @@ from peft import LoraConfig, LoraModel, set_peft_model_state_dict
 from peft.peft_model import CLASSIFIER_MODULE_NAMES
 from peft.tuners.lora import layer as lora
 from peft.tuners.trainable_tokens import TrainableTokensLayer
+from peft.utils.other import ModulesToSaveWrapper
 from torch import nn
 
 from lora_graph.adapters import peft_options
@@ -14,7 +15,7 @@ from lora_graph.errors import InputError
 from lora_graph.phrases import some, summary
 from lora_graph.weights.decomposed import Method, removal
 from lora_graph.weights.four_bit import FourBit
-from lora_graph.weights.lazy import Lazy, Missing, fill_meta_parameters
+from lora_graph.weights.lazy import Lazy, Missing, fill_meta_parameters, replace_parameters
 from lora_graph.weights.recipes import Folded, Recipe
 
 NAME = "default"
@@ -38,10 +39,10 @@ def load_peft(
             "again with PeftModel.save_pretrained."
         )
     state = {key.removeprefix(PREFIX): Lazy(recipe) for key, recipe in tensors.items()}
-    heads = _TASK_HEADS.get(str(options.get("task_type")), ())
-    fit_tables(model, state, heads, options.get("trainable_token_indices"))
     try:
-        _inject(model, _config(options, heads))
+        fit_tables(model, state, options.get("trainable_token_indices"))
+        config = _config(options)
+        _inject(model, config)
     except InputError:
         raise
     except Exception as error:  # PEFT checks few of its options before it uses them
@@ -52,15 +53,20 @@ def load_peft(
     for module in model.modules():
         if isinstance(module, TrainableTokensLayer):
             cover_added_tokens(module.base_layer.weight, module.token_indices[NAME])
-    _assign(model, state, adapter)
+    # Before the tensors are assigned, as in PEFT: a saved table is a residual already.
     start = peft_options.start_of(options)
     if start in peft_options.RESIDUAL_STARTS:
         _leave_residuals(model, start, adapter)  # type: ignore[arg-type]
     if options.get("kasa_config"):
         _leave_residuals(model, "kasa", adapter)
+    _assign(model, config, state, adapter)
+    for module in model.modules():
+        if isinstance(module, ModulesToSaveWrapper):
+            _stand_in_for_originals(module)
 
 
-def _config(options: dict[str, Any], heads: tuple[str, ...]) -> LoraConfig:
+def _config(options: dict[str, Any]) -> LoraConfig:
+    heads = _TASK_HEADS.get(str(options.get("task_type")), ())
     used = {name: options[name] for name in options.keys() & peft_options.FOLDED}
     used["modules_to_save"] = [*dict.fromkeys([*(used.get("modules_to_save") or ()), *heads])]
     # The saved factors replace any initial ones, so none are computed.
@@ -71,20 +77,24 @@ def _config(options: dict[str, Any], heads: tuple[str, ...]) -> LoraConfig:
     return config
 
 
+class _Injector(LoraModel):
+    @staticmethod
+    def _create_new_module(config: LoraConfig, name: str, target: nn.Module, **options: Any) -> Any:
+        """Our layers are all plain, and PEFT's search for others would import bitsandbytes."""
+        layer = lora.dispatch_default(target, name, config=config, **options)
+        if layer is None:
+            raise ValueError(f"{options['target_name']} is a {type(target).__name__}")
+        return layer
+
+
 def _inject(model: nn.Module, config: LoraConfig) -> None:
     if hasattr(model, "peft_config"):
         raise InputError("The model has a PEFT adapter already. Pass its base, or no adapter.")
-    LoraModel(model, config, NAME, low_cpu_mem_usage=True)
+    _Injector(model, config, NAME, low_cpu_mem_usage=True)
     fill_meta_parameters(model)
 
 
-def _assign(model: nn.Module, state: dict[str, Lazy], adapter: str) -> None:
-    # State that these variants keep for training alone.
-    state = {
-        key: tensor
-        for key, tensor in state.items()
-        if ".lora_velora_" not in key and ".lora_monteclora_" not in key
-    }
+def _assign(model: nn.Module, config: LoraConfig, state: dict[str, Lazy], adapter: str) -> None:
     try:
         unexpected = set_peft_model_state_dict(model, state, NAME).unexpected_keys
     except KeyError as error:
@@ -93,13 +103,35 @@ def _assign(model: nn.Module, state: dict[str, Lazy], adapter: str) -> None:
         raise InputError(
             f"{adapter} does not fit this model ({summary(error)}). {_OTHER_MODEL}."
         ) from error
-    missing = [
-        path.replace(f".{NAME}", "")
-        for path, parameter in model.named_parameters()
-        if ".lora_" in path and isinstance(getattr(parameter, "recipe", None), Missing)
-    ]
+    unexpected = [key for key in unexpected if not _is_spare(key, model, state)]
+    parameters: dict[str, Any] = dict(model.named_parameters())
+    missing = [p for p in parameters if ".lora_" in p and isinstance(parameters[p].recipe, Missing)]
+    saved = {tensor.recipe for tensor in state.values()}
+    for path, bias in LoraModel._get_learnable_bias_state_dict(model, parameters, config).items():
+        if bias.recipe not in saved and ".original_module." not in path:
+            missing.append(path)
     if unexpected or missing:
-        raise _unmatched(adapter, unexpected, missing)
+        raise _unmatched(adapter, unexpected, [path.replace(f".{NAME}", "") for path in missing])
+
+
+def _is_spare(key: str, model: nn.Module, state: dict[str, Lazy]) -> bool:
+    """Whether PEFT saves this tensor, though no forward in eval mode needs it."""
+    if ".lora_velora_" in key or ".lora_monteclora_" in key:
+        return True
+    # Saving resized tables repeats a saved module, and the tokens of a tied head.
+    if ".modules_to_save." in key:
+        return key.replace(".modules_to_save.", ".") in state
+    owner = dict(model.named_modules()).get(key.removesuffix(".trainable_tokens_delta"))
+    return getattr(owner, "tied_adapter", None) is not None
+
+
+def _stand_in_for_originals(wrapper: Any) -> None:
+    """A new head has no original, but the model must also run with its adapter disabled."""
+    trained = wrapper.modules_to_save[NAME]
+    replace_parameters(
+        wrapper.original_module,
+        lambda path, old: trained.get_parameter(path) if isinstance(old.recipe, Missing) else old,
+    )
 
 
 def _unmatched(adapter: str, unexpected: list[str], missing: list[str]) -> InputError:

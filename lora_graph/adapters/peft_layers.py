@@ -70,7 +70,7 @@ def disabled(model: nn.Module) -> Iterator[None]:
 
 def check_configs(model: nn.Module) -> None:
     for module in model.modules():
-        for name, config in vars(module).get("peft_config", {}).items():
+        for name, config in getattr(module, "peft_config", {}).items():
             options = vars(config) | {"peft_type": config.peft_type.value}
             check_layers(options, f"The model's adapter {name!r}")
 

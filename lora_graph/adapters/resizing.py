@@ -4,10 +4,11 @@ Base, tokenizer and saved table can have three sizes. The adapter's tensors deci
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from peft.peft_model import CLASSIFIER_MODULE_NAMES
 from torch import nn
 
 from lora_graph.weights.lazy import Lazy, Missing, lazy_parameter, recipe_of, replace_parameters
@@ -16,9 +17,7 @@ from lora_graph.weights.recipes import ZEROS, select
 _WRAPPERS = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save)(?=\.)")
 
 
-def fit_tables(
-    model: Any, state: Mapping[str, Lazy], heads: Iterable[str], trainable_tokens: Any
-) -> None:
+def fit_tables(model: Any, state: Mapping[str, Lazy], trainable_tokens: Any) -> None:
     if not hasattr(model, "get_output_embeddings"):
         return
     saved = {_WRAPPERS.sub("", key): tensor for key, tensor in state.items()}
@@ -27,7 +26,7 @@ def fit_tables(
         m: saved[f"{path}.weight"] for path, m in linears.items() if f"{path}.weight" in saved
     }
     for path, layer in linears.items():
-        is_head = not set(heads).isdisjoint(path.split("."))
+        is_head = not set(CLASSIFIER_MODULE_NAMES).isdisjoint(path.split("."))
         if is_head and layer in weights and len(weights[layer]) != len(layer.weight):
             model.config.num_labels = len(weights[layer])
             _resize(model, [layer], len(weights[layer]))

@@ -1,0 +1,204 @@
+"""Checkpoints open as from_pretrained opens them, without their weights being read."""
+
+import subprocess
+import sys
+
+import huggingface_hub
+import pytest
+import tiny
+import torch
+import transformers
+from opened import assert_computes, edit_json, edit_tensors
+
+from lora_graph.errors import InputError
+from lora_graph.models.opening import open_source, reopen
+from lora_graph.weights import read as reading
+from lora_graph.weights.recipes import Values, rewrite
+
+IDS = tiny.ids()
+SMALL = {"intermediate_size": 32}
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def assert_opens_as_pretrained(folder, source):
+    loaded = type(source.module).from_pretrained(folder, dtype=torch.float32)
+    expected = dict(loaded.named_parameters(remove_duplicate=False))
+    expected |= loaded.named_buffers(remove_duplicate=False)
+    assert source.weights.keys() == expected.keys()
+    for path, tensor in expected.items():
+        assert torch.equal(reading.read(source.weights[path]), tensor), path
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tiny.save(tiny.model(), tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    ["gpt2", "gpt_neox", "mixtral", "qwen2_moe", "olmoe", "phimoe", "gemma3_text", "opt"],
+)
+def test_keys_follow_transformers_and_no_weight_is_read(model_type, tmp_path, monkeypatch):
+    tiny.save(tiny.model(model_type, **SMALL).bfloat16(), tmp_path, max_shard_size="100KB")
+    with monkeypatch.context() as patched:
+        patched.setattr(reading, "_fetch", None)
+        source = open_source(tmp_path)
+    assert_opens_as_pretrained(tmp_path, source)
+    assert source.causal_lm and source.tokenizer is None
+    for path, _ in source.module.named_parameters():
+        rewrite(
+            source.weights[path],
+            lambda part: (isinstance(part, Values) and pytest.fail(path)) or part,
+        )
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_pickled_checkpoint(zipped, tmp_path):
+    model = tiny.model(tie_word_embeddings=True)
+    model.config.save_pretrained(tmp_path)
+    file = tmp_path / "pytorch_model.bin"
+    torch.save(model.state_dict(), file, _use_new_zipfile_serialization=zipped)
+    source = open_source(tmp_path)
+    assert_computes(source, tiny.logits(model, IDS), input_ids=IDS)
+    assert source.weights["lm_head.weight"] == source.weights["model.embed_tokens.weight"]
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(InputError, match="cut short"):
+        open_source(tmp_path)
+
+
+def test_missing_weight_is_refused_not_random(folder):
+    edit_tensors(folder / "model.safetensors", lambda t: {k: t[k] for k in t if "lm_head" not in k})
+    with pytest.raises(InputError, match=r"lacks lm_head\.weight"):
+        open_source(folder)
+
+
+def test_unused_layer_is_noted(folder):
+    edit_json(folder / "config.json", num_hidden_layers=1)
+    assert "model.layers.1" in open_source(folder).notes[0]
+
+
+def test_missing_expert_is_refused(tmp_path):
+    tiny.save(tiny.model("mixtral", **SMALL), tmp_path)
+    edit_tensors(tmp_path / "model.safetensors", lambda t: {k: t[k] for k in t if "3.w1" not in k})
+    with pytest.raises(InputError, match="gate_up_proj"):
+        open_source(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"intermediate_size": 64}, "do not fit its config.json"),
+        ({"hidden_size": "wide"}, "config.json"),
+        ({"model_type": "next_years"}, "next_years"),
+        ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "code of its own"),
+        ({"model_type": "t5"}, "encoder-decoder"),
+    ],
+)
+def test_config_is_refused(change, message, folder):
+    edit_json(folder / "config.json", **change)
+    with pytest.raises(InputError, match=message):
+        open_source(folder)
+
+
+def test_cut_short_and_absent_shards(tmp_path):
+    tiny.save(tiny.model(), tmp_path, max_shard_size="500KB")
+    shard = next(tmp_path.glob("model-00002*"))
+    shard.write_bytes(shard.read_bytes()[:-1])
+    with pytest.raises(InputError, match=f"{shard.name} is cut short"):
+        open_source(tmp_path)
+    shard.unlink()
+    with pytest.raises(InputError, match=f"lacks {shard.name}"):
+        open_source(tmp_path)
+
+
+def test_wrong_names_are_refused_without_torch(tmp_path):
+    script = f"""
+import sys
+from lora_graph.errors import InputError
+from lora_graph.models.opening import open_source
+for name in {[str(tmp_path), str(tmp_path / "absent"), __file__, "no such model"]!r}:
+    try:
+        open_source(name)
+    except InputError as error:
+        assert name in str(error)
+    else:
+        sys.exit(name)
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A hub of one repository, whose files are in `hub.served`; it notes what is fetched."""
+
+    class Hub:
+        served, cache, fetched = tmp_path / "served", tmp_path / ("c0ffee" + "0" * 34), []
+
+    def download(repo, file, revision):
+        Hub.fetched.append((file, revision))
+        (Hub.cache / file).write_bytes((Hub.served / file).read_bytes())
+
+    def snapshot(repo, revision, allow_patterns):
+        download(repo, allow_patterns, revision)
+        return Hub.cache
+
+    def tree(repo, revision):
+        return [huggingface_hub.RepoFile(path=f.name, size=1, oid="") for f in Hub.served.iterdir()]
+
+    Hub.cache.mkdir()
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot)
+    monkeypatch.setattr(huggingface_hub, "get_cached_repo_tree", tree)
+    return Hub
+
+
+@pytest.mark.parametrize("method", ["gptq", "awq", "fp8", "bitsandbytes"])
+def test_quantised_base_is_refused_before_a_weight_is_fetched(method, hub):
+    tiny.save(tiny.model(), hub.served)
+    edit_json(hub.served / "config.json", quantization_config={"quant_method": method})
+    with pytest.raises(InputError, match=f"{method.upper()}.*Name the unquantised model"):
+        open_source("owner/model")
+    assert hub.fetched == [("config.json", None)]
+
+
+def test_hub_adapter_at_a_revision(hub, folder):
+    adapted = tiny.adapt(tiny.model())
+    tiny.save(adapted, hub.served, base=folder)
+    source = open_source(adapter="owner/adapter@v2")
+    assert_computes(source, tiny.logits(adapted, IDS), input_ids=IDS)
+    commit = hub.cache.name
+    assert (source.adapter.name, source.adapter.commit) == ("owner/adapter", commit)
+    assert hub.fetched == [("adapter_config.json", "v2"), ("adapter_model.safetensors", commit)]
+
+
+def test_real_hub_model_is_pinned_by_commit():
+    source = open_source(f"{SMOL}@main")
+    assert (source.model.kind, source.model.name, len(source.model.commit)) == ("hub", SMOL, 40)
+    assert (source.stop_tokens, source.context) == ([2], 8192)
+    chat = [{"role": "user", "content": "Hé, 12 cats!"}]
+    theirs = transformers.AutoTokenizer.from_pretrained(SMOL)
+    assert source.tokenizer.apply_chat_template(chat) == theirs.apply_chat_template(chat)
+    assert reopen(source.model).weights["lm_head.weight"] == source.weights["lm_head.weight"]
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_four_bit_base_is_the_model_that_was_trained(nested, tmp_path):
+    plain = tiny.save(tiny.model().bfloat16(), tmp_path / "plain")
+    config = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=nested
+    )
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    quantised = load(plain, quantization_config=config, device_map="cpu")
+    base = tiny.save(quantised, tmp_path / "nf4")
+    trained = tiny.adapt(quantised, use_dora=nested)
+    adapter = tiny.save(trained, tmp_path / "adapter", base=base)
+
+    dequantised = tiny.adapt(load(base, device_map="cpu").dequantize().float(), use_dora=nested)
+    factors = {path: value for path, value in trained.state_dict().items() if "lora_" in path}
+    dequantised.load_state_dict(factors, strict=False)
+    expected = tiny.logits(dequantised, IDS)
+    assert_computes(open_source(adapter=adapter), expected, input_ids=IDS)
+    tiny.logits(trained, IDS)  # bitsandbytes may repack its weights as it first runs
+    assert_computes(open_source(trained), expected, input_ids=IDS)
+    assert str(base) in open_source(plain, adapter=adapter).notes[0]
