@@ -84,7 +84,7 @@ class TextStream:
             whole = text.rstrip("\ufffd")
             if not any(stop in self._held + whole for stop in self._stop):
                 return ""
-        if text:  # Special tokens have no text, and are no context.
+        if text or self._decode(self._pending * 2):  # Special tokens are no context.
             self._context = self._pending
         self._pending = []
         return self._release(self._held + text)

@@ -45,9 +45,11 @@ class Watch:
 
     def end_all(self, reason: str) -> NoReturn:
         print(f"lora-graph: {reason} Ending all ranks.", file=sys.stderr, flush=True)
+        # MPICH's mpiexec ends all ranks when one exits. Its Abort would have each exit by itself,
+        # and be reported as dead.
+        if self._witness is None:
+            self._ranks.Abort(1)
         self._dismiss_witness()
-        time.sleep(0.1)  # mpiexec drops the output that it has not yet passed on.
-        self._ranks.Abort(1)
         os._exit(1)
 
     def _uncaught(
