@@ -1,1 +1,43 @@
-"""Graph to graph, one pass a file."""
+"""Graph to graph, one pass a file. A pass edits the program that it is given, and returns it."""
+
+from collections.abc import Callable
+
+from torch import fx
+
+from lora_graph.passes.add_state import add_state
+from lora_graph.passes.bound_inputs import bound_inputs
+from lora_graph.passes.canonicalise import canonicalise
+from lora_graph.passes.fold_adapters import fold_adapters
+from lora_graph.passes.fold_constants import fold_constants
+from lora_graph.passes.fuse import fuse
+from lora_graph.passes.insert_collectives import insert_collectives
+from lora_graph.passes.match_attention import match_attention
+from lora_graph.passes.match_gelu import match_gelu
+from lora_graph.passes.match_lora import match_lora
+from lora_graph.passes.match_norms import match_norms
+from lora_graph.passes.match_rotary import match_rotary
+from lora_graph.passes.place import place
+from lora_graph.passes.select_logits import select_logits
+from lora_graph.passes.simplify import simplify
+from lora_graph.passes.split import split
+
+Pass = Callable[[fx.GraphModule], fx.GraphModule]
+
+PASSES: tuple[Pass, ...] = (
+    canonicalise,
+    match_lora,
+    fold_adapters,
+    fold_constants,  # after the adapters, whose factors it would multiply out whole
+    match_norms,
+    match_gelu,
+    match_rotary,
+    match_attention,
+    simplify,
+    bound_inputs,
+    place,
+    insert_collectives,
+    split,
+    select_logits,  # from here on, each rank has its own program
+    add_state,
+    fuse,
+)

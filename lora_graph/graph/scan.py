@@ -8,35 +8,41 @@ nothing, so gates of 0 and 1 are exact.
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 CHUNK = 16
+HUGE_PAGES_FROM = 4 << 20  # bytes; numpy's threshold
 
 # torch.library.custom_op would import torch._dynamo on the first call.
 _library = torch.library.Library("lora_graph", "FRAGMENT")
 _library.define("gated_scan(Tensor a, Tensor b, Tensor? state=None) -> Tensor")
-# The scan's transpose in b, which runs back in time: g[t] = a[t+1] * g[t+1] + b[t].
-_library.define("gated_scan_adjoint(Tensor a, Tensor b) -> Tensor")
+_library.define("gated_scan_backward(Tensor grad, Tensor a, Tensor h) -> (Tensor, Tensor)")
 
 
-def _gated_scan(a: Tensor, b: Tensor, state: Tensor | None = None) -> Tensor:
+def _forward(a: Tensor, b: Tensor, state: Tensor | None = None) -> Tensor:
     h = _accumulator(b)
     start = h.new_zeros(h.shape[0], h.shape[2]) if state is None else state.to(h.dtype)
     _scan(a.to(h.dtype), b.to(h.dtype), start, h, reverse=False)
     return h.to(b.dtype)
 
 
-def _gated_scan_adjoint(a: Tensor, b: Tensor) -> Tensor:
-    g = _accumulator(b)
-    if g.shape[1]:
-        g[:, -1] = b[:, -1]
-        _scan(a[:, 1:].to(g.dtype), b[:, :-1].to(g.dtype), g[:, -1], g[:, :-1], reverse=True)
-    return g.to(b.dtype)
+def _backward(grad: Tensor, a: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+    """From a zero state: db[t] = a[t+1] * db[t+1] + grad[t], and da[t] = db[t] * h[t-1]."""
+    da, db = _accumulator(h), _accumulator(h)
+    if h.shape[1]:
+        da[:, 0], db[:, -1] = 0, grad[:, -1]
+        _scan(a[:, 1:].to(db.dtype), grad[:, :-1].to(db.dtype), db[:, -1], db[:, :-1], reverse=True)
+        torch.mul(db[:, 1:], h[:, :-1], out=da[:, 1:])
+    return da.to(h.dtype), db.to(h.dtype)
 
 
 def _accumulator(like: Tensor) -> Tensor:
-    """Half precision would lose small inputs beside a large state."""
+    """In at least fp32, since half precision would lose small inputs beside a large state."""
+    if like.is_cpu and like.nbytes >= HUGE_PAGES_FROM:
+        # Faulting in small pages costs as much as the scan. numpy asks for huge ones.
+        return torch.from_numpy(np.empty(like.shape, f"f{max(like.itemsize, 4)}"))
     return like.new_empty(like.shape, dtype=torch.promote_types(like.dtype, torch.float32))
 
 
@@ -66,17 +72,17 @@ def _scan(a: Tensor, b: Tensor, state: Tensor, out: Tensor, reverse: bool) -> No
 
 def _reduce(a: Tensor, b: Tensor, reverse: bool) -> tuple[Tensor, Tensor]:
     """The one step that equals all those along axis -2."""
-    first, *later = _steps(a, b, reverse=reverse)
-    gates, sums = (x.clone(memory_format=torch.contiguous_format) for x in first)
+    (_, first), (a_t, b_t), *later = _steps(a, b, reverse=reverse)
+    sums = torch.addcmul(b_t, a_t, first)
     for a_t, b_t in later:
-        gates.mul_(a_t)
         torch.addcmul(b_t, a_t, sums, out=sums)
-    return gates, sums
+    return a.prod(-2), sums
 
 
 def _step(a: Tensor, b: Tensor, state: Tensor, out: Tensor, reverse: bool) -> None:
     for a_t, b_t, out_t in _steps(a, b, out, reverse=reverse):
-        state = torch.addcmul(b_t, a_t, state, out=out_t)
+        # Not addcmul, whose fused product rounds otherwise than the plain loop does.
+        state = torch.mul(a_t, state, out=out_t).add_(b_t)
 
 
 def _steps(*tensors: Tensor, reverse: bool) -> list[tuple[Tensor, ...]]:
@@ -84,38 +90,36 @@ def _steps(*tensors: Tensor, reverse: bool) -> list[tuple[Tensor, ...]]:
     return steps[::-1] if reverse else steps
 
 
-def _gate_gradient(g: Tensor, h: Tensor, state: Tensor | None) -> Tensor:
-    """g[t] * h[t-1]"""
-    first = torch.zeros_like(h[:, :1]) if state is None else state[:, None][:, : h.shape[1]]
-    return torch.cat([first, h[:, :-1]], dim=1).mul_(g)
+def _save(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor | None], output: Tensor) -> None:
+    a, _, state = inputs
+    ctx.save_for_backward(a, output, state)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    a, _, *state = inputs
-    ctx.save_for_backward(a, output, *state)
-
-
-def _scan_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
     a, h, state = ctx.saved_tensors
-    g = torch.ops.lora_graph.gated_scan_adjoint(a, grad)
-    grad_a = _gate_gradient(g, h, state) if ctx.needs_input_grad[0] else None
-    return grad_a, g, None if state is None else (a[:, :1] * g[:, :1]).sum(1)
+    if torch.is_grad_enabled():  # The same sums, in a form that can be differentiated again.
+        db = torch.ops.lora_graph.gated_scan(a.roll(-1, 1).flip(1), grad.flip(1)).flip(1)
+        da = db * torch.cat([torch.zeros_like(h[:, :1]), h[:, :-1]], dim=1)
+    else:
+        da, db = torch.ops.lora_graph.gated_scan_backward(grad, a, h)
+    if state is None:
+        return da, db, None
+    da[:, :1] = db[:, :1] * state[:, None]
+    return da, db, (a[:, :1] * db[:, :1]).sum(1)
 
 
-def _adjoint_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-    a, g = ctx.saved_tensors
-    h = torch.ops.lora_graph.gated_scan(a, grad)
-    return _gate_gradient(g, h, None), h
-
-
-def _fake(a: Tensor, b: Tensor, state: Tensor | None = None) -> Tensor:
+def _fake_forward(a: Tensor, b: Tensor, state: Tensor | None = None) -> Tensor:
     return b.new_empty(b.shape)
 
 
-for _name, _body, _backward in [
-    ("lora_graph::gated_scan", _gated_scan, _scan_backward),
-    ("lora_graph::gated_scan_adjoint", _gated_scan_adjoint, _adjoint_backward),
-]:
-    _library.impl(_name, _body, "CompositeExplicitAutograd")
-    torch.library.register_fake(_name, _fake, lib=_library)
-    torch.library.register_autograd(_name, _backward, setup_context=_save, lib=_library)
+def _fake_backward(grad: Tensor, a: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+    return h.new_empty(h.shape), h.new_empty(h.shape)
+
+
+_library.impl("gated_scan", _forward, "CompositeExplicitAutograd")
+_library.impl("gated_scan_backward", _backward, "CompositeExplicitAutograd")
+torch.library.register_fake("lora_graph::gated_scan", _fake_forward, lib=_library)
+torch.library.register_fake("lora_graph::gated_scan_backward", _fake_backward, lib=_library)
+torch.library.register_autograd(
+    "lora_graph::gated_scan", _gradients, setup_context=_save, lib=_library
+)

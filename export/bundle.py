@@ -1,0 +1,97 @@
+"""Writes a bundle, verifies it, and puts it in place. It needs no program, so refit uses it too."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import onnx
+import xxhash
+
+from lora_graph.export.stages import cut
+from lora_graph.export.staging import staging
+from lora_graph.export.text import write_text
+from lora_graph.manifest import (
+    MANIFEST_FILE,
+    MODEL_FILE,
+    RECIPES_FILE,
+    WEIGHTS_FILE,
+    File,
+    Manifest,
+    rank_folder,
+    stamp,
+)
+from lora_graph.models.source import Source
+from lora_graph.weights import serial, writer
+from lora_graph.weights.storage import Plan
+
+
+def publish(
+    out: Path,
+    manifest: Manifest,
+    models: Sequence[onnx.ModelProto],
+    plans: Sequence[Plan],
+    source: Source,
+    *,
+    kept: Mapping[str, Source],
+    verify: bool,
+    custom_passes: Sequence[str] = (),
+) -> Manifest:
+    """Fill in the draft `manifest` as its files are written."""
+    with staging(out, sum(plan.size for plan in plans)) as folder:
+        write_ranks(folder, manifest, models, plans)
+        serial.save(
+            folder / RECIPES_FILE,
+            plans,
+            serial.Model(source.weights, source.updates),
+            custom_passes,
+        )
+        write_text(source, folder, manifest)
+        list_files(folder, manifest)
+        if verify:
+            from lora_graph.verify.export import verify_export  # only now is ONNX Runtime needed
+
+            manifest.verdict = verify_export(source, folder, kept)
+            list_files(folder, manifest)
+    return manifest
+
+
+def write_ranks(
+    folder: Path, manifest: Manifest, models: Sequence[onnx.ModelProto], plans: Sequence[Plan]
+) -> None:
+    folders = [folder / rank_folder(rank) for rank in range(manifest.ranks)]
+    for path in folders:
+        path.mkdir()
+    written = writer.write(
+        {path / WEIGHTS_FILE: plan for path, plan in zip(folders, plans, strict=True)}
+    )
+    # From the content alone, so that the same export has the same id however it was made.
+    digest = xxhash.xxh3_64()
+    for shard, model, weights in zip(manifest.shards, models, written.values(), strict=True):
+        shard.weights = weights
+        digest.update(model.graph.SerializeToString(deterministic=True))
+        digest.update("".join(weight.checksum for weight in weights).encode())
+    manifest.export_id = digest.hexdigest()
+    for rank, (path, model) in enumerate(zip(folders, models, strict=True)):
+        label = stamp(manifest.export_id, rank)
+        writer.write_stamp(path / WEIGHTS_FILE, label)
+        names = [MODEL_FILE, *(stage.file for stage in manifest.schedule)]
+        for name, piece in zip(names, [model, *cut(model)], strict=True):
+            piece.doc_string = label
+            (path / name).write_bytes(piece.SerializeToString(deterministic=True))
+
+
+def list_files(folder: Path, manifest: Manifest) -> None:
+    """Record every small file's checksum, and write the manifest."""
+    manifest.files = _checksums(folder, "*", MANIFEST_FILE)
+    for rank, shard in enumerate(manifest.shards):
+        shard.files = _checksums(folder / rank_folder(rank), "**/*", WEIGHTS_FILE)
+    manifest.write(folder)
+
+
+def _checksums(folder: Path, pattern: str, besides: str) -> dict[str, File]:
+    files = {}
+    for path in sorted(folder.glob(pattern)):
+        if path.is_file() and path != folder / besides:
+            content = path.read_bytes()
+            file = File(size=len(content), checksum=xxhash.xxh3_64_hexdigest(content))
+            files[path.relative_to(folder).as_posix()] = file
+    return files

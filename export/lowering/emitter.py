@@ -1,0 +1,148 @@
+"""Collects one rank's ONNX nodes, constants and weights."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import helper, numpy_helper
+from torch import fx
+
+from lora_graph.graph.program import name_of, recipe_of
+from lora_graph.weights.recipes import Recipe
+from lora_graph.weights.storage import Part, parts
+
+MICROSOFT = "com.microsoft"
+OPSETS = {"": 23, MICROSOFT: 1}
+
+# Returns the name of the op's result, a list for several, or None to leave the op to torch.
+Lowering = Callable[[fx.Node, "Emitter"], Any]
+
+LOWERINGS: dict[Any, Lowering] = {}
+
+
+def lowering(*targets: Any) -> Callable[[Lowering], Lowering]:
+    """Register `lower(node, emit)` as the ONNX translation of ops."""
+
+    def register(lower: Lowering) -> Lowering:
+        LOWERINGS.update(dict.fromkeys(targets, lower))
+        return lower
+
+    return register
+
+
+@dataclass(frozen=True)
+class External:
+    """An initializer that starts `skip` bytes into one part of a weight."""
+
+    weight: str
+    part: int
+    skip: int
+    layout: Part
+
+
+class Emitter:
+    def __init__(self, reserved: Collection[str]) -> None:
+        self.reserved = reserved  # the names of the inputs and outputs
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: dict[bytes, onnx.TensorProto] = {}
+        self.recipes: dict[str, Recipe] = {}
+        self.externals: dict[str, External] = {}
+        self.values: dict[fx.Node, Any] = {}
+        self.module = ""  # names the nodes that are emitted next
+        self._weight_names: dict[Recipe, str] = {}
+        self._made: dict[Any, Any] = {}
+
+    def __getitem__(self, node: Any) -> Any:
+        """The name of `node`'s value; "" for an optional input that is None."""
+        if node is None:
+            return ""
+        return self.weight(node)[0] if recipe_of(node) else self.values[node]
+
+    def op(self, op_type: str, *inputs: Any, domain: str = "", **attributes: Any) -> str:
+        """Inputs are names, fx nodes, None or numpy arrays."""
+        return self.op_with_outputs(1, op_type, *inputs, domain=domain, **attributes)[0]
+
+    def op_with_outputs(
+        self, count: int, op_type: str, *inputs: Any, domain: str = "", **attributes: Any
+    ) -> list[str]:
+        name = self.fresh_name(op_type)
+        outputs = [f"{name}:{index}" for index in range(count)]
+        names = [self._name(x) for x in inputs]
+        self.nodes.append(
+            helper.make_node(op_type, names, outputs, name, domain=domain, **attributes)
+        )
+        return outputs
+
+    def fresh_name(self, op_type: str) -> str:
+        # No argument of forward starts with a slash.
+        return f"/{self.module}/{op_type}_{len(self.nodes)}"
+
+    def once(self, key: Any, make: Callable[[], Any]) -> Any:
+        """What `make` gave the first time that `key` was asked for in this stage."""
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+    def start_stage(self) -> None:
+        """Only the program's own values have known types, so only they may cross a collective."""
+        self._made.clear()
+
+    def constant(self, value: np.ndarray | np.generic | onnx.TensorProto) -> str:
+        """A small tensor, kept in the ONNX file itself."""
+        if not isinstance(value, onnx.TensorProto):
+            value = numpy_helper.from_array(np.asarray(value))
+        value.ClearField("name")
+        key = value.SerializeToString()
+        if key not in self.constants:
+            self.constants[key] = onnx.TensorProto.FromString(key)
+            self.constants[key].name = f"/constant_{len(self.constants)}"
+        return self.constants[key].name
+
+    def weight(self, node: fx.Node, index: int | None = None) -> list[str]:
+        """An initializer for each stored part of a weight, or of its `index`th leading slice."""
+        recipe = recipe_of(node)
+        assert recipe is not None
+        if recipe not in self._weight_names:
+            name = next(name for name in _variants(name_of(node)) if self._is_free(name))
+            self._weight_names[recipe], self.recipes[name] = name, recipe
+        weight, names = self._weight_names[recipe], []
+        for number, part in enumerate(parts(recipe)):
+            name, skip = weight + part.suffix, 0
+            if index is not None:
+                part = Part(part.suffix, part.dtype, part.shape[1:])
+                name, skip = f"{name}[{index}]", index * part.nbytes
+            self.externals[name] = External(weight, number, skip, part)
+            names.append(name)
+        return names
+
+    def _is_free(self, name: str) -> bool:
+        return name not in self.recipes and name not in self.reserved
+
+    def _name(self, x: Any) -> str:
+        if isinstance(x, np.ndarray | np.generic):
+            return self.constant(x)
+        return x if isinstance(x, str) else self[x]
+
+
+def _variants(name: str) -> Iterator[str]:
+    yield name
+    for number in range(2, 1 << 30):
+        yield f"{name}~{number}"
+
+
+def ints(*values: int) -> np.ndarray:
+    return np.array(values, np.int64)
+
+
+def onnx_dtype(dtype: torch.dtype) -> int:
+    """A complex tensor is a real one with a last axis of two."""
+    if dtype == torch.bfloat16:
+        return onnx.TensorProto.BFLOAT16
+    return helper.np_dtype_to_tensor_dtype(numpy_dtype(dtype.to_real()))
+
+
+def numpy_dtype(dtype: torch.dtype) -> np.dtype:
+    return np.dtype(str(dtype).removeprefix("torch."))

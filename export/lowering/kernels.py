@@ -1,0 +1,157 @@
+"""Our own ops, and the few ATen ops with a better kernel than torch's translation gives them."""
+
+import operator
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import helper
+from torch import fx
+
+from lora_graph.export.lowering.emitter import MICROSOFT, Emitter, ints, lowering, onnx_dtype
+from lora_graph.graph import ops
+from lora_graph.graph.program import args, dtype_of, shape_of
+
+aten = torch.ops.aten
+
+
+@lowering(operator.getitem)
+def getitem(node: fx.Node, emit: Emitter) -> str:
+    return emit[node.args[0]][node.args[1]]
+
+
+@lowering(aten.reshape.default)
+def reshape(node: fx.Node, emit: Emitter) -> str | None:
+    """To a constant shape where that can be, so that no size is computed or crosses a stage."""
+    x = args(node)[0]
+    before, after = shape_of(x), shape_of(node)
+    kept = [dim < len(before) and size == before[dim] for dim, size in enumerate(after)]
+    sizes = [
+        size if isinstance(size, int) else 0 if same else -1
+        for size, same in zip(after, kept, strict=True)
+    ]
+    if sizes.count(-1) > 1 or 0 in after or dtype_of(node).is_complex:
+        return None
+    return emit.op("Reshape", x, ints(*sizes))
+
+
+@lowering(aten.split_with_sizes.default)
+def split(node: fx.Node, emit: Emitter) -> list[str] | None:
+    x, sizes, dim = args(node)
+    if not all(isinstance(size, int) for size in sizes):
+        return None
+    return emit.op_with_outputs(len(sizes), "Split", x, ints(*sizes), axis=dim % len(shape_of(x)))
+
+
+@lowering(aten.silu.default)
+def silu(node: fx.Node, emit: Emitter) -> str | None:
+    if dtype_of(node) != torch.float32:
+        return None
+    return emit.op("QuickGelu", node.args[0], domain=MICROSOFT, alpha=1.0)
+
+
+@lowering(aten.rms_norm.default)
+def rms_norm(node: fx.Node, emit: Emitter) -> str | None:
+    x, shape, gain, eps = args(node)
+    if dtype_of(node) != torch.float32 or not all(isinstance(size, int) for size in shape):
+        return None
+    gain = gain or np.ones(shape, np.float32)
+    return emit.op("RMSNormalization", x, gain, axis=-len(shape), epsilon=float(eps))
+
+
+@lowering(ops.add_rms_norm)
+def add_rms_norm(node: fx.Node, emit: Emitter) -> list[str]:
+    *tensors, eps = args(node)
+    kernel = "SkipSimplifiedLayerNormalization"
+    normed, _, _, total = emit.op_with_outputs(
+        4, kernel, *tensors, domain=MICROSOFT, epsilon=float(eps)
+    )
+    emit.nodes[-1].output[1:3] = ["", ""]  # statistics that only training wants
+    return [normed, total]
+
+
+@lowering(ops.rotary)
+def rotary(node: fx.Node, emit: Emitter) -> str:
+    x, cos, sin = args(node)
+    return emit.op(
+        "RotaryEmbedding", x, cos, sin, num_heads=shape_of(x)[2] // (2 * shape_of(cos)[2])
+    )
+
+
+@lowering(ops.attention)
+def attention(node: fx.Node, emit: Emitter) -> str | None:
+    q, k, v, mask, sinks, size, scale, softcap, causal, window = args(node)
+    # The kernel has no sinks or window, and caps scores after it adds the mask, not before.
+    if sinks or window or softcap:
+        return None
+    if mask and shape_of(mask)[-2:] != (shape_of(q)[1], shape_of(k)[1]):
+        return None
+    heads = {"q_num_heads": shape_of(q)[2] // size, "kv_num_heads": shape_of(k)[2] // size}
+    operands = (q, k, v, mask) if mask else (q, k, v)
+    return emit.op("Attention", *operands, is_causal=int(causal), scale=float(scale), **heads)
+
+
+@lowering(ops.cached_attention)
+def cached_attention(node: fx.Node, emit: Emitter) -> list[str]:
+    *tensors, new_lengths, last_positions, longest, sinks, size, scale, softcap, window = args(node)
+    q, k = tensors[:2]
+    unused = [None] * 4
+    return emit.op_with_outputs(
+        3,
+        "GroupQueryAttention",
+        *(*tensors, last_positions, longest, *unused, sinks, *unused, new_lengths),
+        domain=MICROSOFT,
+        num_heads=shape_of(q)[2] // size,
+        kv_num_heads=shape_of(k)[2] // size,
+        scale=float(scale),
+        softcap=float(softcap),
+        local_window_size=window or -1,
+    )
+
+
+@lowering(ops.gated_scan)
+def gated_scan(node: fx.Node, emit: Emitter) -> str:
+    a, b, state = args(node)
+    dtype = onnx_dtype(dtype_of(node))
+    if state is None:
+        zero = helper.make_tensor("zero", dtype, [1], [0])
+        shape = emit.op("Gather", emit.op("Shape", b), ints(0, 2))
+        state = emit.op("ConstantOfShape", shape, value=zero)
+    body = _scan_step(emit.fresh_name("step"), dtype)
+    axes = {"scan_input_axes": [1, 1], "scan_output_axes": [1]}
+    return emit.op_with_outputs(2, "Scan", state, a, b, body=body, num_scan_inputs=2, **axes)[1]
+
+
+def _scan_step(name: str, dtype: int) -> onnx.GraphProto:
+    past, a, b, kept, state, copy = (
+        f"{name}/{x}" for x in ("past", "a", "b", "kept", "state", "copy")
+    )
+
+    def values(*names: str) -> list[Any]:
+        return [helper.make_tensor_value_info(name, dtype, [None, None]) for name in names]
+
+    nodes = [
+        helper.make_node("Mul", [a, past], [kept]),
+        helper.make_node("Add", [kept, b], [state]),
+        helper.make_node("Identity", [state], [copy]),
+    ]
+    return helper.make_graph(nodes, name, values(past, a, b), values(state, copy))
+
+
+@lowering(ops.take_tokens)
+def take_tokens(node: fx.Node, emit: Emitter) -> str:
+    x, places = args(node)
+    indices = emit.once(("places", emit[places]), lambda: emit.op("Unsqueeze", places, ints(2)))
+    return emit.op("GatherND", x, indices, batch_dims=1)
+
+
+@lowering(ops.all_reduce)
+def all_reduce(node: fx.Node, emit: Emitter) -> str:
+    return emit.op("AllReduce", node.args[0], domain=MICROSOFT)
+
+
+@lowering(ops.all_gather)
+def all_gather(node: fx.Node, emit: Emitter) -> str:
+    x, dim, ranks = args(node)
+    return emit.op("AllGather", x, domain=MICROSOFT, axis=dim, group_size=ranks)

@@ -1,0 +1,112 @@
+"""`compile`: from a model and its adapter to a verified bundle.
+
+The torch side is imported late, so that a wrong option or name is refused at once.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lora_graph.export.options import Layout, check_options
+from lora_graph.export.staging import check_destination
+from lora_graph.manifest import Manifest, Precision
+from lora_graph.models.opening import open_source
+
+if TYPE_CHECKING:
+    from torch import fx
+
+    from lora_graph.models.source import Source
+    from lora_graph.passes import Pass
+
+Location = str | os.PathLike[str]
+
+
+def compile(
+    model: Any = None,
+    example_inputs: Any = None,
+    *,
+    ranks: int = 2,
+    out: Location = "bundle",
+    adapter: Location | None = None,
+    precision: Precision = "fp32",
+    vocab_layout: Layout = None,
+    verify: bool = True,
+    keep_adapters: Mapping[str, Location] | None = None,
+    tokenizer: Any = None,
+    dry_run: bool = False,
+    passes: Sequence[Pass] | None = None,
+    check_passes: bool = False,
+) -> Manifest:
+    """Export `model` as a bundle at `out`, and return its manifest.
+
+    `model` is a hub id, a folder, a transformers model, a PeftModel, any other module with its
+    `example_inputs`, or None for the built-in model. It is never changed.
+
+    `dry_run` returns the plan, and reads no weight and writes no file. `passes` replaces
+    `lora_graph.passes.PASSES`. `check_passes` runs the program in torch after every pass, and
+    names the first one that changes its numbers.
+    """
+    widths = check_options(ranks, precision, vocab_layout)
+    if not dry_run:
+        check_destination(Path(out))
+    source = open_source(model, example_inputs, adapter, tokenizer)
+    kept: dict[str, Source] = {}
+
+    from lora_graph.export.bundle import publish
+    from lora_graph.export.draft import draft_manifest
+    from lora_graph.export.lowering.model import lower
+    from lora_graph.export.running import run_passes
+    from lora_graph.passes import PASSES
+
+    passes = PASSES if passes is None else passes
+    program = _trace(source, ranks, widths, precision)
+    program = run_passes(program, passes, source.examples if check_passes else None)
+    lowered = lower(program)
+    manifest = draft_manifest(program, lowered, source)
+    if dry_run:
+        return manifest
+    return publish(
+        Path(out),
+        manifest,
+        [rank.model for rank in lowered],
+        [rank.plan for rank in lowered],
+        source,
+        kept=kept,
+        verify=verify,
+        custom_passes=_departures(passes, PASSES),
+    )
+
+
+def trace(
+    model: Any = None,
+    example_inputs: Any = None,
+    *,
+    ranks: int = 2,
+    adapter: Location | None = None,
+    precision: Precision = "fp32",
+    vocab_layout: Layout = None,
+) -> fx.GraphModule:
+    """The program that `compile` gives its first pass. Later passes read the options from it."""
+    widths = check_options(ranks, precision, vocab_layout)
+    return _trace(open_source(model, example_inputs, adapter), ranks, widths, precision)
+
+
+def _trace(
+    source: Source, ranks: int, widths: Sequence[int] | None, precision: Precision
+) -> fx.GraphModule:
+    from lora_graph.graph.program import facts
+    from lora_graph.models.traceable import trace_source
+
+    program = trace_source(source)
+    known = facts(program)
+    known.ranks, known.vocab_widths, known.precision = int(ranks), widths, precision
+    return program
+
+
+def _departures(passes: Sequence[Pass], ours: Sequence[Pass]) -> list[str]:
+    """The names of the passes that were added to ours, or left out."""
+    changed = [one for one in (*passes, *ours) if (one in passes) != (one in ours)]
+    return [getattr(one, "__name__", type(one).__name__) for one in changed]

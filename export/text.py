@@ -1,0 +1,29 @@
+"""Writes a bundle's tokenizer, and notes what generation needs of it."""
+
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from lora_graph.manifest import TOKENIZER_FILE, Manifest, Text
+from lora_graph.models.source import Source
+
+
+def write_text(source: Source, folder: Path, manifest: Manifest) -> None:
+    loaded = source.tokenizer
+    if manifest.decoder:
+        manifest.decoder.stop_tokens = source.stop_tokens
+        manifest.decoder.token_count = (
+            loaded and max(loaded.backend_tokenizer.get_vocab().values()) + 1
+        )
+    if loaded is None:
+        manifest.text = None
+        return
+    # From the loaded object, since the file that it came from can give other ids.
+    tokenizer = Tokenizer.from_str(loaded.backend_tokenizer.to_str())
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    (folder / TOKENIZER_FILE).write_text(tokenizer.to_str(), "utf-8")
+    template = loaded.chat_template
+    if isinstance(template, dict):
+        template = template.get("default")
+    manifest.text = Text(chat_template=template, special_tokens=loaded.special_tokens_map)

@@ -1,0 +1,50 @@
+"""Names a trace's dynamic axes, and finds the sizes for which its graph holds."""
+
+from collections.abc import Iterable
+from itertools import product
+from typing import Any
+
+import sympy
+import torch
+
+from lora_graph.errors import InputError
+from lora_graph.graph.program import dim_of
+
+_AXIS_NAMES = ("batch", "seq")
+_TRIAL_SIZES = (2, 3, 4, 5, 7, 8, 12, 16, 33, 64, 129, 1000, 1024)
+_UNBOUNDED = 1 << 30  # torch's own guards keep sizes within an int32 or int64
+
+
+def name_axes(inputs: Iterable[torch.Tensor]) -> dict[sympy.Symbol, str]:
+    names: dict[sympy.Symbol, str] = {}
+    for tensor in inputs:
+        for size, name in zip(tensor.shape, _AXIS_NAMES, strict=False):
+            for symbol in getattr(dim_of(size), "free_symbols", ()):
+                taken = sum(other.startswith(name) for other in names.values())
+                names.setdefault(symbol, f"{name}_{taken}" if taken else name)
+    return names
+
+
+def size_limits(env: Any, axes: dict[sympy.Symbol, str]) -> tuple[dict[str, int], dict[str, int]]:
+    """The least and greatest sizes by axis. Refuses a graph that holds for only some between."""
+    ranges = {symbol: env.var_to_range[symbol] for symbol in axes}
+    conditions = {guard.expr for guard in env.guards}
+    conditions |= {
+        check.expr for checks in env.deferred_runtime_asserts.values() for check in checks
+    }
+    for condition in map(env.replace, conditions):
+        symbols = list(condition.free_symbols)
+        if not symbols or not set(symbols) <= set(axes):
+            continue
+        trials = [[size for size in _TRIAL_SIZES if size in ranges[symbol]] for symbol in symbols]
+        for sizes in product(*trials):
+            if not condition.xreplace(dict(zip(symbols, map(sympy.Integer, sizes), strict=True))):
+                named = condition.xreplace({s: sympy.Symbol(name) for s, name in axes.items()})
+                raise InputError(
+                    f"The model's forward takes another path unless {named}, so one graph cannot "
+                    "serve every input size. Write that step without a branch on the size."
+                )
+    # torch assumes that a dynamic size is at least 2; verification tries 1.
+    least = {axes[s]: int(bounds.lower) for s, bounds in ranges.items() if bounds.lower > 2}
+    most = {axes[s]: int(bounds.upper) for s, bounds in ranges.items() if bounds.upper < _UNBOUNDED}
+    return least, most

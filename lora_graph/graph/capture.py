@@ -1,0 +1,136 @@
+"""Runs torch.export, with dynamic batch and sequence axes, and explains what it refuses."""
+
+import logging
+import traceback
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr
+from io import StringIO
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+from torch.utils import _pytree as pytree
+
+from lora_graph.errors import InputError
+from lora_graph.graph.repeats import tracing_each_kind_once
+
+ROOT = "model"  # the traced module's path inside the exported program
+
+
+class _Flat(nn.Module):
+    """Takes and returns flat tuples of tensors, so torch need know nothing of the model's types."""
+
+    def __init__(self, model: nn.Module, names: list[str], call: Any, outputs: list[str]) -> None:
+        super().__init__()
+        self.add_module(ROOT, model)
+        self.run = lambda tensors: self._run(call(**dict(zip(names, tensors, strict=True))))
+        self.record = outputs.__setitem__
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return self.run(tensors)
+
+    def _run(self, result: Any) -> tuple[Tensor, ...]:
+        named = name_outputs(result)
+        self.record(slice(None), named)
+        return tuple(named.values())
+
+
+def name_outputs(result: Any) -> dict[str, Tensor]:
+    """Fields keep their names, a lone tensor is "output", a tuple is "output_0", "output_1"..."""
+    named = {}
+    for path, leaf in pytree.tree_flatten_with_path(result)[0]:
+        keys = [getattr(key, "key", getattr(key, "name", getattr(key, "idx", ""))) for key in path]
+        if not keys or isinstance(keys[0], int):
+            keys.insert(0, "output")
+        if isinstance(leaf, Tensor):
+            named["_".join(map(str, keys))] = leaf
+    return named
+
+
+def capture(
+    module: nn.Module, call: Any, examples: Mapping[str, Tensor]
+) -> tuple[ExportedProgram, list[str]]:
+    """The functional graph of `call(**examples)`, which runs `module`, and its outputs' names."""
+    outputs: list[str] = []
+    flat = _Flat(module, list(examples), call, outputs)
+    *hopeful, given = _widenings(list(examples.values()))
+    with _quietly(), torch.no_grad():
+        for tensors in hopeful:
+            try:
+                return _export(flat, module, tensors), outputs
+            except Exception:
+                continue  # the axis of size 1 was not a batch or a sequence
+        try:
+            return _export(flat, module, given), outputs
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(_explain(module, error)) from error
+
+
+def _widenings(tensors: list[Tensor]) -> list[tuple[Tensor, ...]]:
+    """The examples with size-1 axes grown, since torch.export fixes those; last, as given."""
+    attempts = {}
+    for grown in ((2, 3), (2,), ()):
+        attempt = []
+        for tensor in tensors:
+            sizes = [*grown, *[1] * tensor.ndim]
+            shape = [
+                new if old == 1 else old for old, new in zip(tensor.shape, sizes, strict=False)
+            ]
+            # A copy, or two examples that are one tensor would become one input.
+            attempt.append(
+                tensor.detach().expand(shape).clone(memory_format=torch.contiguous_format)
+            )
+        attempts[tuple(tensor.shape for tensor in attempt)] = tuple(attempt)
+    return list(attempts.values())
+
+
+def _export(flat: _Flat, module: nn.Module, tensors: tuple[Tensor, ...]) -> ExportedProgram:
+    axes = tuple(dict.fromkeys(range(min(tensor.ndim, 2)), Dim.AUTO) for tensor in tensors)
+    with tracing_each_kind_once(module, lambda: flat(*(tensor.clone() for tensor in tensors))):
+        exported = torch.export.export(flat, tensors, dynamic_shapes=(axes,), strict=False)
+    if any(map(_mutates, exported.graph_module.modules())):
+        return exported.run_decompositions({})
+    return exported
+
+
+def _mutates(part: Any) -> bool:
+    harmless = torch.ops.aten.detach_.default
+    schemas = (getattr(n.target, "_schema", None) for n in part.graph.nodes if n.target != harmless)
+    return any(schema and schema.is_mutable for schema in schemas)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """torch prints partial graphs and logs tracebacks of the errors that we go on to explain."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def _explain(module: nn.Module, error: Exception) -> str:
+    libraries = Path(torch.__file__).parent, Path(__file__).parent
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not any(map(Path(frame.filename).is_relative_to, libraries))
+    ]
+    place = ""
+    if frames:
+        place = f" at {Path(frames[-1].filename).name}:{frames[-1].lineno} (`{frames[-1].line}`)"
+    start = f"{type(module).__name__} cannot be traced{place}"
+    if "DataDependent" in type(error).__name__:
+        return (
+            f"{start}: what it does next depends on a tensor's values, which one graph cannot "
+            "express. Write that step with torch.where or other tensor ops."
+        )
+    cause = next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]
+    return f"{start}: {cause}. Check that forward runs on these inputs and under torch.export."

@@ -1,0 +1,212 @@
+"""The ops that keep their meaning in a program, each with its torch body.
+
+Attention and rotary take heads packed on the last axis, [batch, seq, heads * size], as the
+products before them give and as ONNX Runtime's kernels take.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lora_graph.graph import hints, scan  # noqa: F401  (they define ops too)
+
+BODIES: dict[Any, Callable[..., Any]] = {}
+
+_library = torch.library.Library("lora_graph", "FRAGMENT")
+
+
+def define(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """Make the function `torch.ops.lora_graph.<its name>`; `fake` gives the result's shape."""
+
+    def register(body: Callable[..., Any]) -> Any:
+        name = body.__name__
+        _library.define(name + torch.library.infer_schema(body, mutates_args=()))
+        _library.impl(name, body, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"lora_graph::{name}", fake, lib=_library)
+        op = getattr(torch.ops.lora_graph, name).default
+        BODIES[op] = body
+        return op
+
+    return register
+
+
+def _like(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+hint = torch.ops.lora_graph.hint.default
+gated_scan = torch.ops.lora_graph.gated_scan.default
+
+
+@define(_like)
+def lora(
+    weight: Tensor, left: Tensor, right: Tensor, scale: float, magnitude: Tensor | None
+) -> Tensor:
+    """`weight` as its adapter changes it; see `recipes.Update`."""
+    adapted = weight + scale * (left @ right).reshape(weight.shape)
+    if magnitude is None:
+        return adapted
+    across = [dim for dim, size in enumerate(magnitude.shape) if size == 1]
+    return adapted * magnitude / torch.linalg.vector_norm(adapted, dim=across, keepdim=True)
+
+
+@define(lambda ids: ids.new_empty(ids.shape, dtype=torch.int64))
+def positions(ids: Tensor) -> Tensor:
+    """Each token's place in its sequence."""
+    return torch.arange(ids.shape[1]).repeat(ids.shape[0], 1)
+
+
+def _hidden(queries: Tensor, keys: Tensor, window: int) -> Tensor:
+    """Where the query at each position may not see the key at each position."""
+    distance = queries.unsqueeze(-1) - keys
+    return (distance < 0) | (distance >= window) if window else distance < 0
+
+
+def _additive(hidden: Tensor) -> Tensor:
+    return torch.where(hidden, torch.finfo(torch.float32).min, 0.0)
+
+
+@define(lambda like, window: like.new_empty(like.shape[0], 1, like.shape[1], like.shape[1]))
+def causal_mask(like: Tensor, window: int) -> Tensor:
+    """The additive mask for `like`, [batch, seq]. A token sees the last `window`, or all if 0."""
+    places = torch.arange(like.shape[1])
+    return _additive(_hidden(places, places, window)).expand(like.shape[0], 1, -1, -1).clone()
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    sinks: Tensor | None,
+    scale: float,
+    softcap: float,
+) -> Tensor:
+    """From [batch, heads, seq, size] to packed heads."""
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    scores = q @ k.transpose(2, 3) * scale
+    if softcap:
+        scores = torch.tanh(scores / softcap) * softcap
+    if mask is not None:
+        scores = scores + mask
+    if sinks is None:
+        weights = scores.softmax(-1)
+    else:
+        sunk = sinks.reshape(-1, 1, 1).expand(*scores.shape[:-1], 1)
+        weights = torch.cat([scores, sunk], -1).softmax(-1)[..., :-1]
+    return (weights @ v).transpose(1, 2).flatten(2)
+
+
+def _heads(x: Tensor, size: int) -> Tensor:
+    return x.unflatten(-1, (-1, size)).transpose(1, 2)
+
+
+def _attention_shape(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
+    return q.new_empty(*q.shape[:-1], q.shape[-1] * v.shape[-1] // k.shape[-1])
+
+
+@define(_attention_shape)
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    sinks: Tensor | None,
+    head_size: int,
+    scale: float,
+    softcap: float,
+    causal: bool,
+    window: int,
+) -> Tensor:
+    """`mask` is additive, [batch or 1, heads or 1, queries or 1, keys]; `sinks` is [heads]."""
+    if causal:
+        future = _additive(_hidden(torch.arange(q.shape[1]), torch.arange(k.shape[1]), window))
+        mask = future if mask is None else mask + future
+    value_size = v.shape[-1] * head_size // k.shape[-1]
+    heads = _heads(q, head_size), _heads(k, head_size), _heads(v, value_size)
+    return _attend(*heads, mask, sinks, scale, softcap)
+
+
+@define(lambda q, k, v, keys, values, *_: (_like(q), _like(keys), _like(values)))
+def cached_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    new_lengths: Tensor,
+    last_positions: Tensor,
+    longest: Tensor,
+    sinks: Tensor | None,
+    head_size: int,
+    scale: float,
+    softcap: float,
+    window: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Causal attention that first appends each row's new tokens to `keys` and `values`."""
+    growth = (0, 0, 0, max(0, int(longest) - keys.shape[2]))
+    keys, values = F.pad(keys, growth), F.pad(values, growth)
+    starts = last_positions + 1 - new_lengths
+    for row, (start, count) in enumerate(zip(starts.tolist(), new_lengths.tolist(), strict=True)):
+        keys[row, :, start : start + count] = _heads(k, head_size)[row, :, :count]
+        values[row, :, start : start + count] = _heads(v, head_size)[row, :, :count]
+    queries = starts.reshape(-1, 1, 1) + torch.arange(q.shape[1])
+    mask = _additive(_hidden(queries, torch.arange(keys.shape[2]), window))
+    return _attend(_heads(q, head_size), keys, values, mask, sinks, scale, softcap), keys, values
+
+
+@define(_like)
+def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn the two halves of each head; `cos` and `sin` are [batch, seq, head size / 2]."""
+    first, second = x.unflatten(-1, (-1, 2, cos.shape[-1])).unbind(-2)
+    cos, sin = cos.unsqueeze(2), sin.unsqueeze(2)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).flatten(2)
+
+
+@define(lambda x, weight, chosen: x.new_empty(*chosen.shape, weight.shape[1]))
+def expert_linear(x: Tensor, weight: Tensor, chosen: Tensor) -> Tensor:
+    """[tokens, k or 1, in] by the `chosen` [tokens, k] of `weight` [experts, out, in]."""
+    x = x.expand(*chosen.shape, -1)
+    result = x.new_empty(*chosen.shape, weight.shape[1])
+    for expert in chosen.unique():
+        result[chosen == expert] = F.linear(x[chosen == expert], weight[expert])
+    return result
+
+
+@define(lambda x, *_: (_like(x), _like(x)))
+def add_rms_norm(x: Tensor, skip: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The sum's norm, and the sum."""
+    return F.rms_norm(x + skip, gain.shape, gain, eps), x + skip
+
+
+@define(lambda x, places: x.new_empty(*places.shape, *x.shape[2:]))
+def take_tokens(x: Tensor, places: Tensor) -> Tensor:
+    """x[row, places[row]] for each row."""
+    return x[torch.arange(x.shape[0]).unsqueeze(1), places]
+
+
+# Until the program is split, one process holds every piece, and these three change nothing.
+
+
+@define(_like)
+def all_reduce(x: Tensor) -> Tensor:
+    return x.clone()
+
+
+@define(lambda x, dim, ranks: torch.cat([x] * ranks, dim))
+def all_gather(x: Tensor, dim: int, ranks: int) -> Tensor:
+    if ranks > 1:
+        raise RuntimeError("A rank cannot run alone. Run the program that holds all the ranks.")
+    return x.clone()
+
+
+@define(_like)
+def take_share(x: Tensor) -> Tensor:
+    """Each rank keeps its own piece of a tensor that all hold. Nothing is sent."""
+    return x.clone()
+
+
+COLLECTIVES = (all_reduce, all_gather)

@@ -1,0 +1,94 @@
+"""How a source's model is called while it is traced."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
+
+from lora_graph.graph import ops
+from lora_graph.graph.program import facts
+from lora_graph.graph.trace import trace_module
+from lora_graph.models.source import Source
+
+
+def trace_source(source: Source) -> fx.GraphModule:
+    _use_our_interfaces(source)
+    call = _causal_call(source) if source.causal_lm else _plain_call(source)
+    program = trace_module(source.module, call, source.examples, source.weights, source.updates)
+    facts(program).causal_lm = source.causal_lm
+    return program
+
+
+def _use_our_interfaces(source: Source) -> None:
+    if "transformers" not in sys.modules:
+        return
+    from transformers import PreTrainedConfig
+
+    from lora_graph.models import interfaces
+
+    masks = interfaces.UNPADDED if source.causal_lm else interfaces.PADDED
+    for module in source.module.modules():
+        if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
+            config._attn_implementation_internal = masks
+            config._experts_implementation_internal = interfaces.EXPERTS
+            config.use_cache = False
+
+
+def _plain_call(source: Source) -> Callable[..., Any]:
+    def call(**tensors: Tensor) -> Any:
+        # An input that is left out is filled in at the first input's shape.
+        first = next(iter(tensors.values()))
+        for name in source.defaults:
+            for size, expected in zip(tensors[name].shape, first.shape, strict=False):
+                torch._check(size == expected)
+        return source.module(**tensors, **source.constants)
+
+    return call
+
+
+def _causal_call(source: Source) -> Callable[..., Any]:
+    def run(ids: Tensor, **given: Tensor) -> Any:
+        # Without a mask, transformers would search the positions for packed sequences.
+        given["attention_mask"] = torch.ones_like(ids)
+        return source.module(input_ids=ids, **given, **source.constants | {"use_cache": False})
+
+    takes_positions = _counts_from_zero(source.module, run, source.examples["input_ids"])
+
+    def call(input_ids: Tensor) -> dict[str, Tensor]:
+        given = {"position_ids": ops.positions(input_ids)} if takes_positions else {}
+        return {"logits": run(input_ids, **given).logits}
+
+    return call
+
+
+def _counts_from_zero(module: nn.Module, run: Callable[..., Any], ids: Tensor) -> bool:
+    """Whether passing position_ids 0, 1, 2... looks up the same table rows as passing none."""
+    if "position_ids" not in inspect.signature(module.forward).parameters:
+        return False
+    lookups = []
+    for given in ({}, {"position_ids": ops.positions(ids)}):
+        with torch.no_grad(), suppress(Exception), _Lookups() as seen:
+            run(ids, **given)
+        lookups.append(seen.rows)
+    return lookups[0] == lookups[1]
+
+
+class _Lookups(TorchFunctionMode):
+    """Notes the table rows that are read, and stops at the first product."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.rows: list[set[int]] = []
+
+    def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is F.embedding:
+            self.rows.append(set(args[0].flatten().tolist()))
+        elif op in (F.linear, torch.addmm):
+            raise StopIteration
+        return op(*args, **(kwargs or {}))

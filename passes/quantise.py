@@ -1,0 +1,87 @@
+"""x Wᵀ  ->  x round(W)ᵀ, for the matrices of products and lookups.
+
+Expects a split and fused program, so that each rank rounds its own piece. Leaves those matrices
+with `Quantised` recipes; every other weight, and every value between ops, stays fp32.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torch import fx
+
+from lora_graph.graph import ops
+from lora_graph.graph.builder import Builder
+from lora_graph.graph.program import (
+    args,
+    calls,
+    facts,
+    name_of,
+    rank_programs,
+    recipe_of,
+    tidy,
+)
+from lora_graph.weights.quantised import Half, Int4, Int8, Quantised
+from lora_graph.weights.recipes import anonymous
+
+aten = torch.ops.aten
+
+# Each op's matrix: its place among the arguments, and its number of axes.
+_MATRICES = {aten.linear.default: (1, 2), aten.embedding.default: (0, 2), ops.expert_linear: (1, 3)}
+_SCHEMES: dict[str, type[Quantised]] = {"fp16": Half, "int8": Int8, "int4": Int4}
+_NARROWEST = 16  # integers would save a narrower matrix next to nothing
+
+
+def quantise(program: fx.GraphModule) -> fx.GraphModule:
+    scheme = _SCHEMES.get(facts(program).precision)
+    if scheme is None:
+        return program
+    for part in rank_programs(program):
+        # A router's rounding would choose other experts, which is no small error.
+        routers = _products_before(args(node)[0] for node in calls(part, aten.topk.default))
+        users = [node for node in calls(part, *_MATRICES) if _has_matrix(node)]
+        sensitive = _sensitive(part, users) if scheme is Int4 else set()
+        for node in users:
+            weight = _matrix(node)
+            recipe = weight.target.recipe  # type: ignore[union-attr]
+            if node in routers or (scheme is not Half and recipe.shape[-1] < _NARROWEST):
+                continue
+            rounded = Int8(recipe) if node in sensitive else scheme(recipe)
+            node.replace_input_with(weight, Builder(node).weight(rounded, name_of(weight)))
+    return tidy(program)
+
+
+def _matrix(node: fx.Node) -> fx.Node:
+    return args(node)[_MATRICES[node.target][0]]
+
+
+def _has_matrix(node: fx.Node) -> bool:
+    recipe = recipe_of(_matrix(node))
+    return (
+        recipe is not None
+        and not isinstance(recipe, Quantised)
+        and recipe.dtype == node.meta["val"].dtype == torch.float32
+        and len(recipe.shape) == _MATRICES[node.target][1]
+        and all(recipe.shape)
+    )
+
+
+def _sensitive(program: fx.GraphModule, users: list[fx.Node]) -> set[fx.Node]:
+    """Where 4 bits cost most for the bytes they save: tables, the head, and attention's inputs."""
+    attentions = calls(program, ops.attention, ops.cached_attention)
+    found = _products_before(x for node in attentions for x in args(node)[:3])
+    if facts(program).decoder:
+        found.update(users[-1:])
+    values = {node: anonymous(_matrix(node).target.recipe) for node in users}  # type: ignore[union-attr]
+    tables = {values[node] for node in users if node.target is aten.embedding.default}
+    return found | {node for node in users if values[node] in tables}
+
+
+def _products_before(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    """The nearest products that `nodes` are computed from."""
+    pending, seen = list(nodes), set()
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            if node.target not in _MATRICES:
+                pending += node.all_input_nodes
+    return {node for node in seen if node.target in _MATRICES}

@@ -1,0 +1,130 @@
+"""logits for every place  ->  logits for the `wanted` places alone.
+
+Expects a split program. If it maps ids to next-token logits, this makes it a decoder: it gains the
+inputs past_lengths, new_lengths and wanted, and all that follows the last op to mix tokens runs on
+the wanted tokens only. Any other program is left as it is.
+"""
+
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from lora_graph.errors import InputError
+from lora_graph.graph import ops
+from lora_graph.graph.builder import Builder, is_buildable
+from lora_graph.graph.program import (
+    calls,
+    dim_of,
+    dtype_of,
+    facts,
+    inputs,
+    is_tensor,
+    outputs,
+    rank_programs,
+    shape_of,
+    tidy,
+)
+from lora_graph.manifest import NEW_LENGTHS, PAST_LENGTHS, WANTED, Decoder
+from lora_graph.passes.time_axis import TimeAxis
+from lora_graph.passes.vocabulary import split_by_layout
+
+aten = torch.ops.aten
+
+
+def select_logits(program: fx.GraphModule) -> fx.GraphModule:
+    known, first = facts(program), rank_programs(program)[0]
+    if not _maps_ids_to_logits(first):
+        if known.causal_lm:
+            raise InputError(
+                "This model's code fixes the batch size or the sequence length while it is traced, "
+                "as a Python loop over tokens does, so one graph cannot serve every prompt. Export "
+                "a model whose forward works on whole tensors."
+            )
+        return program
+    known.decoder = Decoder(
+        ids=str(inputs(first)[0].target),
+        logits=known.outputs[0],
+        cached=False,
+        ragged=False,
+        split_logits=_gathers_finished_logits(first),
+    )
+    for part in rank_programs(program):
+        _select(part)
+    return tidy(program)
+
+
+def _maps_ids_to_logits(program: fx.GraphModule) -> bool:
+    known = facts(program)
+    if len(inputs(program)) != 1 or len(outputs(program)) != 1:
+        return False
+    ids, logits = inputs(program)[0], outputs(program)[0]
+    axes = shape_of(ids)
+    if len(set(axes)) != 2 or not all(isinstance(axis, sympy.Symbol) for axis in axes):
+        return False
+    if dtype_of(ids) != torch.int64 or shape_of(logits)[:-1] != axes:
+        return False
+    return known.causal_lm or shape_of(logits)[-1] == ids.meta.get("bound")
+
+
+def _gathers_finished_logits(program: fx.GraphModule) -> bool:
+    layout, node = facts(program).layout, outputs(program)[0]
+    width = shape_of(node)[-1]
+    while node.target in (aten.slice.Tensor, aten.cat.default, aten.index_select.default):
+        node = node.all_input_nodes[0]
+        if "placement" in node.meta:
+            return False  # the model's own op, not the trimming of a gather
+    if not layout or [node] != calls(program, *ops.COLLECTIVES)[-1:] or width != layout.vocab_size:
+        return False
+    return "placement" not in outputs(program)[0].meta and node.meta.get(
+        "pieces"
+    ) == split_by_layout(layout, 2)
+
+
+def _select(program: fx.GraphModule) -> None:
+    time = TimeAxis(program)
+    build = Builder(program.graph.output_node())
+    batch = inputs(program)[0].meta["val"].shape[0]
+    build.input(PAST_LENGTHS, [batch], torch.int64)
+    build.input(NEW_LENGTHS, [batch], torch.int64)
+    places = build.input(WANTED, [batch, build.new_axis(WANTED)], torch.int64)
+    shorter = {time.seq: shape_of(places)[1]}
+
+    tail = _tail(program, time)
+    new: dict[fx.Node, Any] = {}
+
+    def narrowed(x: fx.Node) -> Any:
+        if x not in new and time.varies(x):
+            if is_tensor(x):
+                new[x] = build.call(ops.take_tokens, x, places)
+            else:
+                new[x] = build.size(sympy.sympify(dim_of(x.meta["val"])).xreplace(shorter))
+        return new.get(x, x)
+
+    for node in tail:
+        new[node] = build.copy(node, narrowed)
+    build.node.args = (tuple(map(narrowed, outputs(program))),)
+
+
+def _tail(program: fx.GraphModule, time: TimeAxis) -> list[fx.Node]:
+    """The longest run of last ops that is tokenwise, and reads only [batch, seq, ...] from before."""
+
+    def can_narrow(x: fx.Node) -> bool:
+        if is_tensor(x):
+            return shape_of(x)[:2] == (time.batch, time.seq)
+        return isinstance(x.meta["val"], torch.SymInt) and is_buildable(dim_of(x.meta["val"]))
+
+    read = set(outputs(program))
+    run: list[fx.Node] = []
+    longest = 0
+    for node in reversed(program.graph.nodes):
+        if node.op != "call_function" or hasattr(node.meta["val"], "node"):
+            continue
+        if not time.is_tokenwise(node):
+            break
+        run.append(node)
+        read = (read - {node}) | set(filter(time.varies, node.all_input_nodes))
+        if all(map(can_narrow, read)):
+            longest = len(run)
+    return run[:longest][::-1]

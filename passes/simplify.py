@@ -1,0 +1,72 @@
+"""Removes moves of data that cancel, and computes each repeated value once.
+
+    reshape(reshape(x))  ->  reshape(x)            linear(reshape(x))  ->  reshape(linear(x))
+    permute(permute(x))  ->  permute(x), or x      norm(permute(x))    ->  permute(norm(x))
+
+Expects a canonical program. The two on the right let the two on the left meet.
+"""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from lora_graph.graph.builder import Builder, is_buildable
+from lora_graph.graph.program import rank_programs, recipe_of, shape_of, tidy, unpack
+
+aten = torch.ops.aten
+
+
+def simplify(program: fx.GraphModule) -> fx.GraphModule:
+    for part in rank_programs(program):
+        for node in list(part.graph.nodes):
+            if new := _cancel(node):
+                node.replace_all_uses_with(new)
+        _share_repeats(tidy(part))
+    return tidy(program)
+
+
+def _cancel(node: fx.Node) -> fx.Node | None:
+    call = unpack(node)
+    inner = unpack(call[1]) if len(call) > 1 else ()
+    match call, inner:
+        case (aten.reshape.default, x, _), (aten.reshape.default, *_) if _buildable(node):
+            return Builder(node).reshape(x, shape_of(node))
+        case (aten.permute.default, x, dims), (aten.permute.default, *_):
+            return Builder(node).permute(x, dims)
+        case (aten.linear.default, x, *_), (aten.reshape.default, source, _):
+            if shape_of(source)[-1:] == shape_of(x)[-1:] and _buildable(node):
+                build = Builder(node)
+                return build.reshape(_on(build, node, source), shape_of(node))
+        case (aten.rms_norm.default, _, [_], *_), (aten.permute.default, source, dims):
+            if dims[-1] == len(dims) - 1:
+                build = Builder(node)
+                return build.permute(_on(build, node, source), dims)
+    return None
+
+
+def _buildable(node: fx.Node) -> bool:
+    return all(map(is_buildable, shape_of(node)))
+
+
+def _on(build: Builder, node: fx.Node, x: fx.Node) -> fx.Node:
+    return build.copy(node, lambda source: x if source is node.args[0] else source)
+
+
+def _share_repeats(program: fx.GraphModule) -> None:
+    seen: dict[Any, fx.Node] = {}
+    for node in list(program.graph.nodes):
+        if node.op == "call_function":
+            key = recipe_of(node) or (
+                node.target,
+                _frozen(node.args),
+                _frozen(list(node.kwargs.items())),
+            )
+            if seen.setdefault(key, node) is not node:
+                node.replace_all_uses_with(seen[key])
+
+
+def _frozen(argument: Any) -> Any:
+    if isinstance(argument, list | tuple):
+        return tuple(map(_frozen, argument))
+    return type(argument), argument
