@@ -34,9 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    # All that can be refused without a model is refused before torch is imported.
     widths = None if args.vocab_layout is None else parse_widths(args.vocab_layout)
-    ranks = _rank_count(args.ranks, widths)
+    ranks = args.ranks if args.ranks is not None else len(widths) if widths else 2
     kept = parse_kept(args.keep_adapter)
     manifest = lora_graph.compile(
         args.model,
@@ -76,16 +75,3 @@ def parse_kept(options: list[str]) -> dict[str, str]:
             raise InputError(f"--keep-adapter names {name!r} twice. Give each its own name.")
         kept[name] = source
     return kept
-
-
-def _rank_count(ranks: int | None, widths: list[int] | None) -> int:
-    if ranks is None:
-        return len(widths) if widths else 2
-    if ranks < 1:
-        raise InputError(f"--ranks is {ranks}; it must be at least 1.")
-    if widths and len(widths) != ranks:
-        raise InputError(
-            f"--vocab-layout gives {len(widths)} widths for {ranks} ranks. Give one width per "
-            "rank, or leave the layout out for an even split."
-        )
-    return ranks

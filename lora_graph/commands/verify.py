@@ -36,6 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     _check_options(args)
     prompts = read_prompts(args.prompts, args.chat) if args.prompts else []
+    if args.transport == "local":
+        Manifest.read(args.bundle)  # Refuses what is no bundle, before ONNX Runtime loads.
 
     from lora_graph.runtime.transport import open_transport
     from lora_graph.verify.replay import verify_bundle

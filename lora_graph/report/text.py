@@ -4,11 +4,12 @@ import textwrap
 from collections import defaultdict
 
 from lora_graph.manifest import Pin, Verdict
+from lora_graph.phrases import some
 from lora_graph.report.summary import RankSummary, Summary
 
 LABEL_WIDTH = 13
 LINE_WIDTH = 100
-REASONS_SHOWN = NAMES_SHOWN = 3
+REASONS_SHOWN = 3
 
 Fact = tuple[str, list[str]]  # a label and its lines
 
@@ -138,9 +139,8 @@ def _replicated(summary: Summary, complete: bool) -> list[str]:
     lines = []
     for reason, groups in by_reason.items():
         names = [g.name if g.count == 1 else f"{g.name} ({g.count})" for g in groups]
-        if not complete and len(names) > NAMES_SHOWN:
-            names[NAMES_SHOWN:] = [f"{len(names) - NAMES_SHOWN} more"]
-        lines.append(f"{size(sum(g.bytes for g in groups))} in {', '.join(names)}: {reason}")
+        listed = ", ".join(names) if complete else some(names)
+        lines.append(f"{size(sum(g.bytes for g in groups))} in {listed}: {reason}")
     if not complete and len(lines) > REASONS_SHOWN:
         lines[REASONS_SHOWN:] = ["and more, which `lora-graph inspect` and --json list"]
     return lines

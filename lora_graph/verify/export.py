@@ -6,6 +6,7 @@ from pathlib import Path
 from lora_graph.errors import LoraGraphError, VerificationError
 from lora_graph.manifest import Manifest, Verdict
 from lora_graph.models.source import Source
+from lora_graph.phrases import summary
 from lora_graph.runtime.bundle import Bundle
 from lora_graph.verify.compare import Comparison
 from lora_graph.verify.draw import draw_probes, example_probe
@@ -73,8 +74,10 @@ def _expected(eager: Eager) -> tuple[list[Probe], list[Outputs], list[str]]:
         raise
     except Exception as error:  # The user's forward may raise anything.
         if eager.manifest.decoder:
-            raise VerificationError(f"The model itself fails in eager torch: {error!r}") from error
-        note = f"Only the example inputs were checked: the model refused others ({error!r:.200})."
+            raise VerificationError(
+                f"The model itself fails in eager torch: {summary(error)}"
+            ) from error
+        note = f"Only the example inputs were checked: the model refused others ({summary(error)})."
     probes = [example_probe(eager.source)]
     return probes, eager.run(probes), [note]
 

@@ -11,12 +11,12 @@ from google.protobuf.message import DecodeError
 
 from lora_graph.errors import InputError, VerificationError
 from lora_graph.manifest import MODEL_FILE, WEIGHTS_FILE, Weight, rank_folder
+from lora_graph.phrases import some
 from lora_graph.progress import progress
 from lora_graph.runtime.bundle import Bundle
 from lora_graph.runtime.onnx_schema import Model
 
 BLOCK = 1 << 20
-NAMES_SHOWN = 3
 COLLECTIVE_OPS = {"AllReduce": "all_reduce", "AllGather": "all_gather"}
 REMEDY = "Copy the bundle again, or export it again."
 
@@ -29,11 +29,7 @@ def check_checksums(bundle: Bundle, ranks: Iterable[int]) -> None:
     except InputError as error:
         raise VerificationError(str(error)) from error
     if changed := list(_changed_weights(bundle, ranks)):
-        more = f", and {len(changed) - NAMES_SHOWN} more" if changed[NAMES_SHOWN:] else ""
-        raise VerificationError(
-            f"Weights differ from their checksums: {', '.join(changed[:NAMES_SHOWN])}{more}. "
-            + REMEDY
-        )
+        raise VerificationError(f"Weights differ from their checksums: {some(changed)}. {REMEDY}")
 
 
 def check_collectives(bundle: Bundle, ranks: Iterable[int]) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
+from lora_graph.graph.capture import name_outputs
 from lora_graph.manifest import Manifest
 from lora_graph.models.source import Source
 from lora_graph.verify.probe import Outputs, Probe
@@ -73,11 +73,8 @@ class Eager:
             arguments["logits_to_keep"] = ids.shape[1] - first
         with torch.no_grad():
             result = self.reference.module(**self.source.constants | arguments)
-        names = [spec.name for spec in self.manifest.outputs]
-        if isinstance(result, Mapping) and all(name in result for name in names):
-            result = [result[name] for name in names]
-        tensors = [leaf.detach().numpy() for leaf in tree_leaves(result) if torch.is_tensor(leaf)]
-        return dict(zip(names, tensors, strict=True)), first
+        named = name_outputs(result)
+        return {o.name: named[o.name].detach().numpy() for o in self.manifest.outputs}, first
 
     def _run_batch(self, probes: list[Probe]) -> Iterator[Outputs]:
         if self.manifest.decoder is None:

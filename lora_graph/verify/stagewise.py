@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from lora_graph.errors import VerificationError
-from lora_graph.manifest import Collective
+from lora_graph.manifest import WANTED, Collective
 from lora_graph.progress import progress
 from lora_graph.runtime.bundle import Bundle
 from lora_graph.runtime.inputs import check_inputs
@@ -113,7 +113,8 @@ class _Run:
                 joined = np.concatenate(pieces, collective.axis)
             else:
                 joined = np.asarray(sum(pieces[1:], pieces[0]))
-                sums.append(self._summed_places(step, joined))
+                places = self._output_places if WANTED in collective.shape else self._input_places
+                sums.append(places(step, joined))
             for values in ranks:
                 values[collective.output] = joined
         if sums and len({rows.shape[1] for rows in sums}) == 1:
@@ -145,7 +146,7 @@ class _Run:
         rows = [value[row, : len(places)] for row, places in enumerate(step.wanted)]
         return as_matrix(np.concatenate(rows))
 
-    def _summed_places(self, step: Step | None, value: np.ndarray) -> np.ndarray:
+    def _input_places(self, step: Step | None, value: np.ndarray) -> np.ndarray:
         if step is None:
             return self.probe.compared(value)
         tokens = (len(step.new), max(step.new))

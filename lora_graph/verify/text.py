@@ -34,10 +34,9 @@ def check_text(source: Source, bundle: Bundle) -> list[str]:
         return []
 
     ours = Tokenizer(bundle)
-    for text in [*TEXTS, " and ".join(theirs.all_special_tokens[:8])]:
-        ids = theirs(text, verbose=False)["input_ids"]
-        _compare(ours.encode(text), ids, f"the text {text[:40]!r}")
-    if not theirs.chat_template:
+    for text in [*TEXTS, " and ".join(map(str, theirs.special_tokens_map.values()))]:
+        _compare(ours.encode(text), theirs.encode(text), f"the text {text[:40]!r}")
+    if not (theirs.chat_template and hasattr(theirs, "apply_chat_template")):
         return []
     checked = [_check_chat(ours, theirs, chat) for chat in CHATS]
     return [] if any(checked) else ["The chat template refuses plain chats, and was not checked."]
