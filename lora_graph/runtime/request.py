@@ -19,7 +19,7 @@ FinishReason = Literal["stop", "length", "cancelled", "error"]
 StopStrings = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=1024)]],
     Field(max_length=64),
-    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop or []),
+    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else [] if stop is None else stop),
 ]
 
 
