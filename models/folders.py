@@ -99,15 +99,17 @@ def find_folder(name: str | os.PathLike[str], what: str, marker: str) -> Folder:
         raise InputError(f"The {what} folder {name} does not exist. Check the path.")
 
     import huggingface_hub as hub
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+    from huggingface_hub.utils import disable_progress_bars
 
     with _hub_errors(f"The {what} {name} is not a folder here, and the hub does not give it"):
-        with hub.utils.disable_progress_bars():
+        with disable_progress_bars():
             path = Path(
                 hub.snapshot_download(repo, revision=revision or None, allow_patterns=marker)
             )
         try:
             files = frozenset(f.path for f in hub.get_cached_repo_tree(repo, revision=path.name))
-        except hub.errors.CachedRepoTreeNotFoundError:  # offline, in a cache that others filled
+        except CachedRepoTreeNotFoundError:  # offline, in a cache that others filled
             files = _listing(path)
     return Folder(repo, path, files, path.name, revision or "main")
 

@@ -8,6 +8,7 @@ lazy runs in eager torch with one weight in memory at a time.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -49,6 +50,7 @@ def _missing(recipe: Missing, block: Block) -> torch.Tensor:
 
 class Lazy(torch.Tensor):
     recipe: Recipe
+    view_of: tuple[Any, tuple[Any, ...]] | None = None  # the op and arguments that made a view
 
     @staticmethod
     def __new__(cls, recipe: Recipe) -> "Lazy":
@@ -63,7 +65,7 @@ class Lazy(torch.Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Lazy":
         copy = Lazy(self.recipe)
-        vars(copy).update(vars(self))
+        vars(copy).update(vars(self), view_of=None)
         return copy
 
     @classmethod
@@ -75,12 +77,13 @@ class Lazy(torch.Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op in _RULES and (result := _RULES[op](*args, **kwargs)) is not None:
-            return Lazy(result) if isinstance(result, Recipe) else result
+            if isinstance(result, Recipe):
+                result = Lazy(result)
+                result.view_of = (op, args) if op.is_view else None
+            return result
         if op._schema.is_mutable and isinstance(args[0], Lazy):
-            raise InputError(
-                f"The model writes to one of its weights as it runs ({op}), and a bundle's "
-                "weights are fixed. Turn off the option that makes it do so."
-            )
+            op(_writable(args[0]), *args[1:], **kwargs)
+            return args[0]
         if op in _NEED_NO_VALUES:
             return op(torch.empty(args[0].shape, dtype=args[0].dtype), *args[1:], **kwargs)
         if any(isinstance(x, torch.Tensor) and x.is_meta for x in tree_leaves(args)):
@@ -124,6 +127,21 @@ def fill_meta_parameters(module: nn.Module) -> None:
     replace_parameters(module, fill)
 
 
+def _is_view(tensor: Lazy) -> bool:
+    return tensor.view_of is not None and not isinstance(tensor, nn.Parameter)
+
+
+def _writable(tensor: Any) -> torch.Tensor:
+    """A fresh copy in memory, which `tensor` and whatever it is a view of hold from now on."""
+    if _is_view(tensor):
+        op, (base, *args) = tensor.view_of
+        values = op(_writable(base), *args)
+    else:
+        values = read(tensor.recipe).clone(memory_format=torch.contiguous_format)
+    tensor.recipe = Values(values)
+    return values
+
+
 def _linear(input: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch.Tensor:
     """A block of rows at a time, since a vocabulary table alone can be gigabytes."""
     if not isinstance(weight, Lazy) or weight.ndim != 2:
@@ -148,7 +166,7 @@ def _cast(tensor: Lazy, dtype: Any = None, device: Any = None, **_: Any) -> Any:
 
 
 def _assign(target: torch.Tensor, source: torch.Tensor, *_: Any) -> Lazy | None:
-    if not isinstance(target, Lazy) or target.shape != source.shape:
+    if not isinstance(target, Lazy) or _is_view(target) or target.shape != source.shape:
         return None
     target.recipe = recipe_of(source)
     return target
@@ -171,7 +189,7 @@ def _transpose(tensor: Lazy, first: int = 0, second: int = -1) -> Recipe:
 
 
 def _slice(tensor: Lazy, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Recipe:
-    return select(tensor.recipe, dim, range(tensor.shape[dim])[start:end:step])
+    return select(tensor.recipe, dim, torch.arange(tensor.shape[dim])[start:end:step])
 
 
 def _select(tensor: Lazy, dim: int, index: int) -> Recipe:
@@ -180,9 +198,9 @@ def _select(tensor: Lazy, dim: int, index: int) -> Recipe:
     return Reshape(one, shape[:dim] + shape[dim + 1 :])
 
 
-def _split(tensor: Lazy, sizes: int | list[int], dim: int = 0) -> list[Lazy]:
-    pieces = torch.arange(tensor.shape[dim]).split(sizes)
-    return [Lazy(select(tensor.recipe, dim, piece)) for piece in pieces]
+def _split(tensor: Lazy, sizes: int | list[int], dim: int = 0) -> list[torch.Tensor]:
+    lengths = map(len, torch.arange(tensor.shape[dim]).split(sizes))
+    return [aten.slice(tensor, dim, *span) for span in pairwise(accumulate(lengths, initial=0))]
 
 
 def _cat(tensors: Sequence[torch.Tensor], dim: int = 0) -> Recipe | None:

@@ -118,7 +118,7 @@ def test_tensors_that_do_not_match_are_named(change, message, adapter):
 def test_missing_saved_module_is_named(model, base, tmp_path):
     adapter = tiny.save(tiny.adapt(model, modules_to_save=["lm_head"]), tmp_path / "a", base=base)
     edit_tensors(adapter / WEIGHTS, lambda t: {k: t[k] for k in t if "lm_head" not in k})
-    with pytest.raises(InputError, match="lacks lm_head.weight"):
+    with pytest.raises(InputError, match=r"lacks lm_head\.weight"):
         open_source(adapter=adapter)
 
 
@@ -126,7 +126,7 @@ def test_missing_trained_bias_is_named(tmp_path):
     model = tiny.model(attention_bias=True)
     adapter = tiny.save(tiny.adapt(model, bias="all"), tmp_path)
     edit_tensors(adapter / WEIGHTS, lambda t: {k: t[k] for k in t if "o_proj.base_layer" not in k})
-    with pytest.raises(InputError, match="lacks .*o_proj.*bias"):
+    with pytest.raises(InputError, match=r"lacks .*o_proj.*bias"):
         open_source(model, adapter=adapter)
 
 

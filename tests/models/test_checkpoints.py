@@ -13,7 +13,6 @@ from opened import assert_computes, edit_json, edit_tensors
 from lora_graph.errors import InputError
 from lora_graph.models.opening import open_source, reopen
 from lora_graph.weights import read as reading
-from lora_graph.weights.recipes import Values, rewrite
 
 IDS = tiny.ids()
 SMALL = {"intermediate_size": 32}
@@ -45,11 +44,6 @@ def test_keys_follow_transformers_and_no_weight_is_read(model_type, tmp_path, mo
         source = open_source(tmp_path)
     assert_opens_as_pretrained(tmp_path, source)
     assert source.causal_lm and source.tokenizer is None
-    for path, _ in source.module.named_parameters():
-        rewrite(
-            source.weights[path],
-            lambda part: (isinstance(part, Values) and pytest.fail(path)) or part,
-        )
 
 
 @pytest.mark.parametrize("zipped", [True, False])

@@ -82,7 +82,7 @@ def multimodal():
 
 def test_multimodal_checkpoint_gives_its_text_model(multimodal, tmp_path):
     adapted = tiny.adapt(multimodal, target_modules=["q_proj"], task_type="CAUSAL_LM")
-    with pytest.raises(InputError, match="vision_tower.*outside the text model"):
+    with pytest.raises(InputError, match=r"vision_tower.*outside the text model"):
         open_source(adapted)
     for path, parameter in adapted.named_parameters():
         if "vision_tower" in path and "lora_B" in path:

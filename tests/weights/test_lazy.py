@@ -4,7 +4,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lora_graph.errors import InputError
 from lora_graph.weights import lazy
 from lora_graph.weights.lazy import Lazy, Missing
 from lora_graph.weights.read import read
@@ -48,6 +47,12 @@ def test_lookup_reads_only_its_rows():
         F.embedding(torch.tensor([-1]), table)
 
 
-def test_writing_is_refused():
-    with pytest.raises(InputError, match="writes to one of its weights"):
-        Lazy(Values(VALUES)).mul_(2)
+def test_writing_reaches_the_parameter_but_never_its_source():
+    source, expected = VALUES.clone(), VALUES.clone()
+    parameter = lazy.lazy_parameter(Values(source))
+    for tensor in (parameter, expected):
+        tensor.data[1].zero_()
+        tensor.chunk(2)[1].copy_(VALUES[:2])
+        tensor.mul_(2)
+    assert torch.equal(read(parameter.recipe), expected)
+    assert torch.equal(source, VALUES)
