@@ -6,6 +6,7 @@ from pathlib import Path
 import onnx
 import xxhash
 
+from lora_graph.export.kept import split_kept, write_kept
 from lora_graph.export.stages import cut
 from lora_graph.export.staging import staging
 from lora_graph.export.text import write_text
@@ -36,22 +37,27 @@ def publish(
     custom_passes: Sequence[str] = (),
 ) -> Manifest:
     """Fill in the draft `manifest` as its files are written."""
+    split = split_kept(source, kept, models, plans)
     with staging(out, sum(plan.size for plan in plans)) as folder:
         write_ranks(folder, manifest, models, plans)
-        serial.save(
-            folder / RECIPES_FILE,
-            plans,
-            serial.Model(source.weights, source.updates),
-            custom_passes,
-        )
+        write_kept(folder, manifest, kept, split, models, plans)
+        model, notes = serial.Model(source.weights, source.updates), manifest.notes
+        serial.save(folder / RECIPES_FILE, plans, model, custom_passes, notes[len(source.notes) :])
         write_text(source, folder, manifest)
-        list_files(folder, manifest)
-        if verify:
-            from lora_graph.verify.export import verify_export  # only now is ONNX Runtime needed
-
-            manifest.verdict = verify_export(source, folder, kept)
-            list_files(folder, manifest)
+        seal(folder, manifest, source, kept, verify)
     return manifest
+
+
+def seal(
+    folder: Path, manifest: Manifest, source: Source, kept: Mapping[str, Source], verify: bool
+) -> None:
+    """Write the manifest, and verify the bundle as it then stands."""
+    list_files(folder, manifest)
+    if verify:
+        from lora_graph.verify.export import verify_export  # only now is ONNX Runtime needed
+
+        manifest.verdict = verify_export(source, folder, kept)
+        list_files(folder, manifest)
 
 
 def write_ranks(

@@ -34,7 +34,7 @@ def draft_manifest(program: fx.GraphModule, lowered: list[Lowered], source: Sour
         ],
         model=source.model,
         adapter=source.adapter,
-        folded=known.folded,
+        folded=sorted(known.folded),
         replicated=known.replicated,
         notes=[*source.notes, *known.notes],
     )

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lora_graph.export.options import Layout, check_options
+from lora_graph.export.sources import open_sources
 from lora_graph.export.staging import check_destination
 from lora_graph.manifest import Manifest, Precision
 from lora_graph.models.opening import open_source
@@ -52,8 +53,7 @@ def compile(
     widths = check_options(ranks, precision, vocab_layout)
     if not dry_run:
         check_destination(Path(out))
-    source = open_source(model, example_inputs, adapter, tokenizer)
-    kept: dict[str, Source] = {}
+    source, kept = open_sources(model, adapter, keep_adapters, example_inputs, tokenizer)
 
     from lora_graph.export.bundle import publish
     from lora_graph.export.draft import draft_manifest

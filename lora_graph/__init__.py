@@ -12,6 +12,7 @@ from lora_graph.layout import VocabLayout
 
 if TYPE_CHECKING:
     from lora_graph.export.pipeline import compile
+    from lora_graph.export.refit import refit
 
 __all__ = [
     "InputError",
@@ -20,10 +21,11 @@ __all__ = [
     "VerificationError",
     "VocabLayout",
     "compile",
+    "refit",
 ]
 
 # A serving host has no torch, so these are imported on first use.
-_LAZY = {"compile": "lora_graph.export.pipeline"}
+_LAZY = {"compile": "lora_graph.export.pipeline", "refit": "lora_graph.export.refit"}
 _SUBPACKAGES = {"adapters", "nn", "passes", "runtime"}
 
 

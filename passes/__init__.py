@@ -17,6 +17,7 @@ from lora_graph.passes.match_lora import match_lora
 from lora_graph.passes.match_norms import match_norms
 from lora_graph.passes.match_rotary import match_rotary
 from lora_graph.passes.place import place
+from lora_graph.passes.quantise import quantise
 from lora_graph.passes.select_logits import select_logits
 from lora_graph.passes.simplify import simplify
 from lora_graph.passes.split import split
@@ -40,4 +41,5 @@ PASSES: tuple[Pass, ...] = (
     select_logits,  # from here on, each rank has its own program
     add_state,
     fuse,
+    quantise,
 )

@@ -10,8 +10,8 @@ import os
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import lru_cache, singledispatch
-from operator import attrgetter
+from functools import cache, lru_cache, singledispatch
+from operator import attrgetter, call
 from typing import Any, TypeVar
 
 import numpy as np
@@ -39,9 +39,9 @@ Result = TypeVar("Result")
 BLOCK_VALUES = 1 << 19  # 2 MB of fp32 stays in the processor's cache from one step to the next
 _WHOLE_ROWS_BYTES = 16 << 20
 _FEW_RUNS = 8
-_SHARED_RESULTS = 8
+_RECENT_RESULTS = 4
 
-_shared: ContextVar[Callable[..., Any] | None] = ContextVar("shared", default=None)
+_caches: ContextVar[tuple[Callable[..., Any], ...]] = ContextVar("caches", default=(call, call))
 
 
 def read(recipe: Recipe) -> torch.Tensor:
@@ -87,18 +87,22 @@ def blocks(shape: Shape, width: int | None = None) -> Iterator[Block]:
 
 @contextmanager
 def sharing() -> Iterator[None]:
-    """Let the reads inside reuse each other's recent work. Files may change once it ends."""
-    token = _shared.set(lru_cache(_SHARED_RESULTS)(lambda compute, *args: compute(*args)))
+    """Let the reads inside reuse each other's work. Files may change once it ends."""
+    token = _caches.set((lru_cache(_RECENT_RESULTS)(call), cache(call)))
     try:
         yield
     finally:
-        _shared.reset(token)
+        _caches.reset(token)
 
 
 def shared(compute: Callable[..., Result], *args: Hashable) -> Result:
-    """`compute(*args)`, reused by neighbouring blocks and ranks inside `sharing`."""
-    recent = _shared.get()
-    return recent(compute, *args) if recent else compute(*args)
+    """`compute(*args)`. Inside `sharing`, the last few results serve the next ranks too."""
+    return _caches.get()[0](compute, *args)
+
+
+def remembered(compute: Callable[..., Result], *args: Hashable) -> Result:
+    """`compute(*args)`, which is small, and is kept until `sharing` ends."""
+    return _caches.get()[1](compute, *args)
 
 
 @read_block.register
@@ -150,7 +154,7 @@ def _folded(recipe: Folded, block: Block) -> torch.Tensor:
     updated = _updated(recipe, block)
     if recipe.update.magnitude is None:
         return updated
-    return updated * shared(_dora_gain, recipe).expand(recipe.shape)[block]
+    return updated * remembered(_dora_gain, recipe).expand(recipe.shape)[block]
 
 
 def _updated(recipe: Folded, block: Block) -> torch.Tensor:
@@ -171,7 +175,7 @@ class _Product(Recipe):
 @read_block.register
 def _product(recipe: _Product, block: Block) -> torch.Tensor:
     *experts, rows, columns = block
-    left, right = shared(read, recipe.left), shared(read, recipe.right)
+    left, right = remembered(read, recipe.left), remembered(read, recipe.right)
     return left[(*experts, rows)] @ right[(*experts, slice(None), columns)]
 
 
@@ -198,7 +202,7 @@ def _select(recipe: Select, block: Block) -> torch.Tensor:
         ]
         return _joined(recipe, dim, runs, block)
     # Scattered indices: read the windows that hold them, each no larger than the block.
-    indices = shared(_indices, recipe.runs)[block[dim]]
+    indices = remembered(_indices, recipe.runs)[block[dim]]
     windows = indices // max(sizes[dim], 1)
     result = torch.zeros(sizes, dtype=recipe.dtype)
     for window in windows[indices != ZEROS].unique():
@@ -262,7 +266,7 @@ def _reshape(recipe: Reshape, block: Block) -> torch.Tensor:
 
 @read_block.register
 def _computed(recipe: Computed, block: Block) -> torch.Tensor:
-    return shared(_compute, recipe)[block]
+    return remembered(_compute, recipe)[block]
 
 
 def _compute(recipe: Computed) -> torch.Tensor:

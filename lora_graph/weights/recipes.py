@@ -6,7 +6,7 @@ checkpoint stores. Recipes are immutable and hashable, and equal recipes have eq
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import reduce
 from pathlib import Path
@@ -28,7 +28,7 @@ def _evaluated_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point else dtype
 
 
-class _Derived(Recipe):
+class Derived(Recipe):
     """Has its source's dtype and, unless it says otherwise, its shape."""
 
     source: Recipe
@@ -72,7 +72,7 @@ class Values(Recipe):
 
 
 @dataclass(frozen=True)
-class Parameter(_Derived):
+class Parameter(Derived):
     """The model's parameter or buffer at `path`. Refit swaps `source`, and keeps what wraps it.
 
     `direct` marks a use from outside the owning module's forward, which PEFT does not adapt.
@@ -99,13 +99,13 @@ class Update:
 
 
 @dataclass(frozen=True)
-class Folded(_Derived):
+class Folded(Derived):
     source: Recipe
     update: Update
 
 
 @dataclass(frozen=True)
-class Select(_Derived):
+class Select(Derived):
     """Runs of (start, count) along `dim`, joined in order. Build it with `select`."""
 
     source: Recipe
@@ -133,7 +133,7 @@ class Concat(Recipe):
 
 
 @dataclass(frozen=True)
-class Permute(_Derived):
+class Permute(Derived):
     source: Recipe
     dims: tuple[int, ...]
 
@@ -144,7 +144,7 @@ class Permute(_Derived):
 
 
 @dataclass(frozen=True)
-class Reshape(_Derived):
+class Reshape(Derived):
     source: Recipe
     sizes: Shape
 
@@ -198,17 +198,36 @@ def rewrite(recipe: Any, change: Callable[[Recipe], Recipe]) -> Any:
     """Rebuild `recipe` from its leaves up, passing each recipe in it through `change`."""
     if isinstance(recipe, tuple):
         return tuple(rewrite(item, change) for item in recipe)
-    if not is_dataclass(recipe) or isinstance(recipe, type):
-        return recipe
-    if not isinstance(recipe, Stored | Values):
-        names = [f.name for f in fields(recipe) if f.name not in ("runs", "shape")]
-        recipe = replace(recipe, **{name: rewrite(getattr(recipe, name), change) for name in names})
+    if members := _members(recipe):
+        recipe = replace(recipe, **{name: rewrite(item, change) for name, item in members.items()})
     return change(recipe) if isinstance(recipe, Recipe) else recipe
 
 
 def anonymous(recipe: Recipe) -> Recipe:
     """`recipe` without its parameters' names, so that tied weights compare equal."""
     return rewrite(recipe, lambda part: part.source if isinstance(part, Parameter) else part)
+
+
+def walk(recipe: Any) -> Iterator[Recipe]:
+    """`recipe` and every recipe in it, outermost first."""
+    if isinstance(recipe, Recipe):
+        yield recipe
+    inner = recipe if isinstance(recipe, tuple) else _members(recipe).values()
+    for item in inner:
+        yield from walk(item)
+
+
+def parameters(recipe: Recipe) -> list[Parameter]:
+    return [part for part in walk(recipe) if isinstance(part, Parameter)]
+
+
+def _members(value: Any) -> dict[str, Any]:
+    """The fields that may hold recipes."""
+    if not is_dataclass(value) or isinstance(value, type | Stored | Values):
+        return {}
+    return {
+        f.name: getattr(value, f.name) for f in fields(value) if f.name not in ("runs", "shape")
+    }
 
 
 def _resized(shape: Shape, dim: int, size: int) -> Shape:

@@ -43,10 +43,11 @@ class Model:
 class Saved(Record):
     shapes: dict[str, list[int]]  # of every parameter, used or not
     custom_passes: list[str]
-    obstacle: str | None = None  # why the recipes cannot be replayed; then there are none
-    nodes: list[dict[str, Any]] = []
-    ranks: list[dict[str, int]] = []  # each weight's node
-    offsets: list[dict[str, tuple[int, ...]]] = []
+    notes: list[str]  # the passes' part of the manifest's
+    obstacles: list[str]  # why another adapter's weights would not follow from these recipes
+    nodes: list[dict[str, Any]]
+    ranks: list[dict[str, int]]  # each weight's node, unless it cannot be saved
+    offsets: list[dict[str, tuple[int, ...]]]
 
     @classmethod
     def read(cls, path: Path) -> "Saved":
@@ -75,18 +76,23 @@ class Saved(Record):
 
 
 def save(
-    path: Path, plans: Sequence[Plan], model: Model, custom_passes: Sequence[str] = ()
+    path: Path,
+    plans: Sequence[Plan],
+    model: Model,
+    custom_passes: Sequence[str] = (),
+    notes: Sequence[str] = (),
 ) -> None:
-    """Save the ranks' plans, or else the reason why they could not be replayed on another model."""
-    saved = Saved(shapes=model.shapes, custom_passes=list(custom_passes))
     encoder = _Encoder(model, bool(custom_passes))
-    try:
-        saved.ranks = [
-            {name: encoder.node(recipe) for name, recipe in plan.recipes.items()} for plan in plans
-        ]
-        saved.nodes, saved.offsets = encoder.nodes, [plan.offsets for plan in plans]
-    except _Unsaveable as error:
-        saved.obstacle = str(error)
+    ranks = [dict(encoder.weights(plan)) for plan in plans]
+    saved = Saved(
+        shapes=model.shapes,
+        custom_passes=list(custom_passes),
+        notes=list(notes),
+        obstacles=list(dict.fromkeys(encoder.obstacles)),
+        nodes=encoder.nodes,
+        ranks=ranks,
+        offsets=[plan.offsets for plan in plans],
+    )
     path.write_text(saved.model_dump_json() + "\n", "utf-8")
 
 
@@ -99,6 +105,14 @@ class _Encoder:
         self.model, self.custom = model, custom
         self.nodes: list[dict[str, Any]] = []
         self.indices: dict[Any, int] = {}
+        self.obstacles: list[str] = []
+
+    def weights(self, plan: Plan) -> Iterator[tuple[str, int]]:
+        for name, recipe in plan.recipes.items():
+            try:
+                yield name, self.node(recipe)
+            except _Unsaveable as error:
+                self.obstacles.append(f"{name} {error}")
 
     def node(self, recipe: Any) -> int:
         if recipe not in self.indices:
@@ -110,17 +124,19 @@ class _Encoder:
     def fields(self, recipe: Any) -> dict[str, Any]:
         if isinstance(recipe, Parameter):
             path, direct = recipe.path, recipe.direct
-            if path not in self.model.weights or recipe != self.model.parameter(path, direct):
-                raise _Unsaveable(f"a pass replaced the source of {path} instead of wrapping it")
+            if path not in self.model.weights:
+                raise _Unsaveable(f"uses {path}, which the model does not have")
+            if recipe != self.model.parameter(path, direct):
+                # Saved all the same, so that verification can tell a lost adapter.
+                self.obstacles.append(f"{path} had its source replaced, not wrapped")
             return {"path": path, "direct": direct}
         if isinstance(recipe, Stored) or not is_dataclass(recipe):
-            raise _Unsaveable(f"a {type(recipe).__name__} recipe is no parameter of the model")
+            raise _Unsaveable(f"uses a {type(recipe).__name__} that is no parameter of the model")
         if isinstance(recipe, Values):
             if recipe.tensor.nbytes > _INLINE_BYTES:
-                raise _Unsaveable(f"a constant of shape {list(recipe.shape)} is too large to keep")
-            # It may have been computed from the old adapter's weights, and would then be stale.
+                raise _Unsaveable("uses a constant that is too large to keep")
             if self.custom and recipe.dtype.is_floating_point:
-                raise _Unsaveable(f"values of shape {list(recipe.shape)} follow from no parameter")
+                self.obstacles.append("a constant may have been computed from the old weights")
             return {"tensor": read(recipe)}
         return {field.name: getattr(recipe, field.name) for field in fields(recipe)}
 
@@ -141,7 +157,7 @@ class _Encoder:
                 return {"tensor": [data, self.value(value.dtype), list(value.shape)]}
             case _ if isinstance(value, _TORCH_NAMES):
                 return {"torch": str(value).removeprefix("torch.")}
-        raise _Unsaveable(f"a recipe holds a {type(value).__name__}, which is not plain data")
+        raise _Unsaveable(f"holds a {type(value).__name__}, which is not plain data")
 
 
 def _decode(value: Any, built: Sequence[Any]) -> Any:

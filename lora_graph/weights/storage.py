@@ -1,7 +1,7 @@
 """Where recipes lie in a rank's weights file. Nothing here reads a weight until `encode`."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import singledispatch
 
@@ -36,6 +36,12 @@ def parts(recipe: Recipe) -> tuple[Part, ...]:
 def encode(recipe: Recipe, block: Block) -> tuple[torch.Tensor, ...]:
     """What a block of whole rows appends to each of the recipe's parts."""
     return (read_block(recipe, block),)
+
+
+@singledispatch
+def decode(recipe: Recipe, stored: Sequence[Recipe], block: Block) -> torch.Tensor:
+    """A block of whole rows, from the recipe's parts as they lie in a file."""
+    return read_block(stored[0], block)
 
 
 @dataclass(frozen=True)

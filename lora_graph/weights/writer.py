@@ -16,9 +16,9 @@ from pathlib import Path
 
 import torch
 import xxhash
-from tqdm import tqdm
 
 from lora_graph.manifest import Weight
+from lora_graph.progress import progress
 from lora_graph.weights.read import blocks, extent, sharing
 from lora_graph.weights.recipes import Recipe
 from lora_graph.weights.storage import STAMP_BYTES, Plan, encode, parts
@@ -67,15 +67,12 @@ def _run(jobs: Mapping[str, Job]) -> dict[str, dict[Recipe, list[str]]]:
     sizes = {name: sum(math.prod(recipe.shape) for recipe in job) for name, job in jobs.items()}
     threads = torch.get_num_threads()
     failed = threading.Event()
-    progress = tqdm(
-        desc="Writing weights", total=sum(sizes.values()), unit="", unit_scale=True,
-        leave=False, disable=None,
-    )  # fmt: skip
+    bar = progress("Writing weights", total=sum(sizes.values()), unit="", unit_scale=True)
 
     def advance(values: int) -> None:
         if failed.is_set():
             raise InterruptedError
-        progress.update(values)
+        bar.update(values)
 
     # A worker computes on one thread, so the bytes do not depend on the number of cores.
     workers = min(threads, _MAX_WORKERS)
@@ -87,7 +84,7 @@ def _run(jobs: Mapping[str, Job]) -> dict[str, dict[Recipe, list[str]]]:
     finally:
         failed.set()
         pool.shutdown(cancel_futures=True)
-        progress.close()
+        bar.close()
         torch.set_num_threads(threads)
 
 

@@ -1,0 +1,136 @@
+"""Kept adapters: left unfolded, split over the ranks, and chosen per call.
+
+Each is one small file a rank, whose tensors feed the slots of `slots.py`. It means the base with
+that adapter alone, so its factors also take a folded adapter back out.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import onnx
+import torch
+import xxhash
+from safetensors.torch import save
+
+from lora_graph.errors import InputError
+from lora_graph.export.slots import slot_names, slotted_weights, with_slots
+from lora_graph.export.stages import cut
+from lora_graph.manifest import KeptAdapter, Manifest, rank_folder, stamp
+from lora_graph.models.source import Source
+from lora_graph.phrases import some
+from lora_graph.weights.factors import Changes, NotLowRank, changed_paths, factors
+from lora_graph.weights.read import blocks, read_block, sharing
+from lora_graph.weights.recipes import Recipe
+from lora_graph.weights.storage import Plan
+
+Slots = dict[str, torch.Tensor]
+
+
+def split_kept(
+    source: Source,
+    kept: Mapping[str, Source],
+    models: Sequence[onnx.ModelProto],
+    plans: Sequence[Plan],
+) -> dict[str, list[Slots]]:
+    """Each kept adapter's tensors on each rank. Refuses one that slots cannot express exactly."""
+    slotted = [slotted_weights(*rank) for rank in zip(models, plans, strict=True)] if kept else []
+    split = {}
+    for name, adapter in kept.items():
+        try:
+            changes = _changes(source, adapter)
+            split[name] = [_fill(changes, *rank) for rank in zip(plans, slotted, strict=True)]
+        except NotLowRank as obstacle:
+            against = " from the folded adapter" if source.updates or source.adapter else ""
+            raise InputError(
+                f"The adapter {name!r} cannot be kept: it differs{against} in {obstacle}, and a "
+                "kept adapter can differ only by plain LoRA on linear layers. Fold it into a "
+                "bundle of its own, with --adapter."
+            ) from None
+    return split
+
+
+def write_kept(
+    folder: Path,
+    manifest: Manifest,
+    kept: Mapping[str, Source],
+    split: Mapping[str, list[Slots]],
+    models: Sequence[onnx.ModelProto],
+    plans: Sequence[Plan],
+) -> None:
+    """Add or replace the adapters' files, and with the first of them the stages that have slots."""
+    if kept and not manifest.kept_adapters:
+        _write_stages(folder, manifest, models, plans)
+    for name, adapter in kept.items():
+        assert adapter.adapter is not None
+        # Any text can be a name, so the file's name holds only its hash.
+        file = f"adapter-{xxhash.xxh3_64_hexdigest(name)}.safetensors"
+        for rank, slots in enumerate(split[name]):
+            metadata = {"stamp": stamp(manifest.export_id, rank)}
+            (folder / rank_folder(rank) / file).write_bytes(save(slots, metadata))
+        entry = KeptAdapter(source=adapter.adapter, file=file, modules=len(adapter.updates))
+        manifest.kept_adapters[name] = entry
+
+
+def _write_stages(
+    folder: Path, manifest: Manifest, models: Sequence[onnx.ModelProto], plans: Sequence[Plan]
+) -> None:
+    for rank, (model, plan) in enumerate(zip(models, plans, strict=True)):
+        for stage, piece in zip(manifest.schedule, cut(with_slots(model, plan)), strict=True):
+            stage.kept_file = f"kept-{stage.file}"
+            piece.doc_string = stamp(manifest.export_id, rank)
+            path = folder / rank_folder(rank) / stage.kept_file
+            path.write_bytes(piece.SerializeToString(deterministic=True))
+
+
+def _changes(source: Source, adapter: Source) -> Changes:
+    """The updates that turn `source` into `adapter`."""
+    if _text(source) != _text(adapter):
+        raise NotLowRank("its tokens, stop tokens or chat template")
+    paths = sorted(source.weights.keys() | adapter.weights.keys())
+    if other := [p for p in paths if not _equal(source.weights.get(p), adapter.weights.get(p))]:
+        raise NotLowRank(f"the values of {some(other)}")
+    changes = {}
+    for path in paths:
+        added, removed = adapter.updates.get(path, ()), source.updates.get(path, ())
+        if added != removed:
+            changes[path] = [*added, *(replace(update, scale=-update.scale) for update in removed)]
+            if any(update.magnitude for update in changes[path]):
+                raise NotLowRank(f"DoRA's magnitudes on {path}")
+    return changes
+
+
+def _text(source: Source) -> tuple[object, ...]:
+    if (loaded := source.tokenizer) is None:
+        return (sorted(source.stop_tokens),)
+    vocabulary = loaded.backend_tokenizer.get_vocab()
+    # Trainers pick a padding token, which generation never uses.
+    special = {**loaded.special_tokens_map, "pad_token": None}
+    return sorted(source.stop_tokens), vocabulary, loaded.chat_template, special, loaded.encode("a")
+
+
+def _equal(first: Recipe | None, second: Recipe | None) -> bool:
+    """By value, since PEFT saves unchanged copies of some tables."""
+    if first is None or second is None or first.shape != second.shape:
+        return False
+    with sharing():
+        return first == second or all(
+            torch.equal(read_block(first, block), read_block(second, block))
+            for block in blocks(first.shape)
+        )
+
+
+def _fill(changes: Changes, plan: Plan, slotted: set[str]) -> Slots:
+    slots = {}
+    for weight, recipe in plan.recipes.items():
+        if not (paths := changed_paths(recipe, changes)):
+            continue
+        try:
+            if weight not in slotted:
+                raise NotLowRank
+            rows, columns = factors(recipe, changes)
+        except NotLowRank:
+            raise NotLowRank(f"{some(paths)}, which is not just a linear layer's weight") from None
+        a, b = slot_names(weight)
+        slots |= {a: columns.contiguous(), b: rows.contiguous()}
+    return slots

@@ -1,0 +1,125 @@
+"""What refit takes over from an old bundle: its graphs and recipes, or its very files."""
+
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import onnx
+
+from lora_graph.errors import InputError
+from lora_graph.export.bundle import publish, seal
+from lora_graph.export.kept import split_kept, write_kept
+from lora_graph.export.staging import staging
+from lora_graph.layout import VocabLayout
+from lora_graph.manifest import MODEL_FILE, RECIPES_FILE, WEIGHTS_FILE, Manifest, rank_folder
+from lora_graph.models.source import Source
+from lora_graph.phrases import some
+from lora_graph.runtime.bundle import Bundle
+from lora_graph.verify.record import record_file
+from lora_graph.weights.recipes import Folded, Parameter, Recipe, parameters, walk
+from lora_graph.weights.serial import Model, Saved
+from lora_graph.weights.storage import Plan, plan
+
+
+class _Unfit(Exception):
+    """The old graphs do not suit the new weights."""
+
+
+def replace_folded(
+    old: Bundle, out: Path, source: Source, kept: Mapping[str, Source], verify: bool
+) -> Manifest | None:
+    """Write `source`'s weights under the old graphs. None if only a full export will do."""
+    saved = Saved.read(old.path / RECIPES_FILE)
+    try:
+        plans = _plans(saved, source)
+    except _Unfit as reason:
+        if saved.custom_passes:
+            raise InputError(
+                f"Cannot refit: {reason}, and a full export would lose the custom passes "
+                f"({some(saved.custom_passes)}). Call lora_graph.compile with them again."
+            ) from None
+        print(f"Exporting afresh, since {reason}.", file=sys.stderr)
+        return None
+    manifest = old.manifest.model_copy(deep=True)
+    manifest.model, manifest.adapter = source.model, source.adapter
+    manifest.folded, manifest.notes = _folded(plans), [*source.notes, *saved.notes]
+    manifest.kept_adapters, manifest.verdict = {}, None
+    for stage in manifest.schedule:
+        stage.kept_file = None
+    return publish(
+        out,
+        manifest,
+        _models(old),
+        plans,
+        source,
+        kept=kept,
+        verify=verify,
+        custom_passes=saved.custom_passes,
+    )
+
+
+def add_kept(
+    old: Bundle, out: Path, source: Source, kept: Mapping[str, Source], verify: bool
+) -> Manifest:
+    """Copy the bundle, and write only the files of `kept`."""
+    try:
+        plans = _plans(Saved.read(old.path / RECIPES_FILE), source)
+    except _Unfit as reason:
+        raise InputError(f"Cannot refit: {reason}. Export again, with --keep-adapter.") from None
+    manifest, models = old.manifest.model_copy(deep=True), _models(old)
+    manifest.model, manifest.verdict = source.model, None
+    split = split_kept(source, kept, models, plans)
+    stale = {record_file(manifest, name) for name in kept if name in manifest.kept_adapters}
+    files = [Path(name) for name in manifest.files if name not in stale]
+    for rank, shard in enumerate(manifest.shards):
+        files += [Path(rank_folder(rank), name) for name in (WEIGHTS_FILE, *shard.files)]
+    with staging(out, sum(shard.weights_size for shard in manifest.shards)) as folder:
+        for file in files:
+            (folder / file).parent.mkdir(exist_ok=True)
+            shutil.copy2(old.path / file, folder / file)
+        write_kept(folder, manifest, kept, split, models, plans)
+        seal(folder, manifest, source, kept, verify)
+    return manifest
+
+
+def chosen_layout(old: Bundle, source: Source) -> Sequence[int] | None:
+    """The old widths, if the user chose them; the last rank takes any rows that they lack."""
+    layout = old.manifest.vocab_layout
+    if layout is None or layout == VocabLayout.even(layout.vocab_size, layout.ranks):
+        return None
+    shapes = Saved.read(old.path / RECIPES_FILE).shapes
+    tables = [path for path in source.weights if shapes.get(path, [])[:1] == [layout.vocab_size]]
+    rows = max((source.weights[path].shape[0] for path in tables), default=0)
+    return (*layout.widths[:-1], layout.widths[-1] + max(0, rows - layout.storage_size))
+
+
+def _plans(saved: Saved, source: Source) -> list[Plan]:
+    model = Model(source.weights, source.updates)
+    if saved.obstacles:
+        raise _Unfit(saved.obstacles[0])
+    shapes = model.shapes
+    if changed := [
+        path for path in shapes | saved.shapes if shapes.get(path) != saved.shapes.get(path)
+    ]:
+        raise _Unfit(f"the adapter adds, removes or resizes {some(changed)}")
+    plans = [plan(recipes) for recipes in saved.recipes(model)]
+    if [each.offsets for each in plans] != saved.offsets:
+        raise _Unfit("the adapter ties or unties weights")
+    return plans
+
+
+def _models(old: Bundle) -> list[onnx.ModelProto]:
+    paths = (old.path / rank_folder(rank) / MODEL_FILE for rank in range(old.manifest.ranks))
+    return [onnx.load(path, load_external_data=False) for path in paths]
+
+
+def _folded(plans: Sequence[Plan]) -> list[str]:
+    """The parameters that hold an update, or that one is folded into."""
+    parts = {part for each in plans for recipe in each.recipes.values() for part in walk(recipe)}
+    targets = (part.source if isinstance(part, Folded) else part for part in parts if _folds(part))
+    return sorted({found.path for target in targets for found in parameters(target)[:1]})
+
+
+def _folds(part: Recipe) -> bool:
+    return isinstance(part.source if isinstance(part, Parameter) else part, Folded)

@@ -1,0 +1,80 @@
+"""Slots for kept adapters in a rank's ONNX model.
+
+    y = x Wᵀ   ->   y = x Wᵀ + (x Aᵀ) B
+
+A and B are inputs whose defaults are empty, so a call that feeds no adapter adds zeros. Where W
+is split by columns, so is A, and the all-reduce that sums y sums the slot's term with it.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+import onnx
+from onnx import TensorProto, helper
+
+from lora_graph.export.lowering.emitter import MICROSOFT
+from lora_graph.export.onnx_names import reads
+from lora_graph.weights.storage import Plan, parts
+
+
+def mark_product(nodes: Sequence[onnx.NodeProto], weight: str) -> None:
+    """Note that `nodes` compute one product, so that slots can be added with no program at hand."""
+    for node in nodes:
+        helper.set_metadata_props(node, {"product": nodes[-1].name, "weight": weight})
+
+
+def slot_names(weight: str) -> tuple[str, str]:
+    """Of A [lora_rank, in] and B [lora_rank, out]."""
+    return f"{weight}.lora_a", f"{weight}.lora_b"
+
+
+def slotted_weights(model: onnx.ModelProto, plan: Plan) -> set[str]:
+    """The weights that only products read: a slot can stand for a change to these alone."""
+    spans = list(_spans(model))
+    elsewhere = {name for weight, nodes in spans if not weight for x in nodes for name in reads(x)}
+    return {
+        weight
+        for weight, _ in spans
+        if weight and elsewhere.isdisjoint(weight + p.suffix for p in parts(plan.recipes[weight]))
+    }
+
+
+def with_slots(model: onnx.ModelProto, plan: Plan) -> onnx.ModelProto:
+    twin = onnx.ModelProto()
+    twin.CopyFrom(model)
+    graph, constants = twin.graph, {tensor.name for tensor in model.graph.initializer}
+    del graph.node[:]
+    declared = set()
+    for weight, nodes in _spans(model):
+        graph.node.extend(nodes)
+        if not weight:
+            continue
+        made = {name for node in nodes for name in node.output}
+        x = next(n for node in nodes for n in reads(node) if n not in made and n not in constants)
+        y, label, (a, b) = nodes[-1].output[0], nodes[-1].name, slot_names(weight)
+        base, down, up = (f"{label}/{step}" for step in ("base", "lora_a", "lora_b"))
+        graph.node[-1].output[0] = base
+        graph.node.extend(
+            [
+                helper.make_node("FusedMatMul", [x, a], [down], down, domain=MICROSOFT, transB=1),
+                helper.make_node("MatMul", [down, b], [up], up),
+                helper.make_node("Add", [base, up], [y], f"{label}/lora"),
+            ]
+        )
+        if weight not in declared:
+            declared.add(weight)
+            for name, size in zip((b, a), plan.recipes[weight].shape, strict=True):
+                shape = [f"{weight}.lora_rank", size]
+                graph.input.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
+                graph.initializer.add(name=name, data_type=TensorProto.FLOAT, dims=[0, size])
+    return twin
+
+
+def _spans(model: onnx.ModelProto) -> Iterator[tuple[str, list[onnx.NodeProto]]]:
+    """The nodes in runs: a product's, with its weight's name, or those between, with ""."""
+
+    def mark(node: onnx.NodeProto) -> dict[str, str]:
+        return {entry.key: entry.value for entry in node.metadata_props}
+
+    for props, nodes in groupby(model.graph.node, mark):
+        yield props.get("weight", ""), list(nodes)

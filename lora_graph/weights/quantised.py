@@ -1,0 +1,225 @@
+"""Matrices in fewer bits. Each is [..., out, in], and is folded in fp32 before it is rounded.
+
+The integer forms store W / balance, and the graph multiplies the inputs by `balance` instead.
+A trained model meets its largest activations with its smallest columns, whose rounding would
+otherwise cause most of the error.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lora_graph.errors import InputError
+from lora_graph.weights.read import Block, read_block, remembered, whole
+from lora_graph.weights.recipes import Concat, Derived, Recipe, Select, parameters
+from lora_graph.weights.storage import Part, decode, encode, parts
+
+_SAMPLED_STRIPES, _STRIPE_ROWS = 8, 32
+_LEAST_BALANCE = 1 / 16
+_TINY = 1e-30  # a row of zeros gets this scale
+
+
+@dataclass(frozen=True)
+class Quantised(Derived):
+    """Reads as the values that its stored parts stand for."""
+
+    source: Recipe
+
+
+@dataclass(frozen=True)
+class Half(Quantised):
+    """fp16."""
+
+
+class Integers(Quantised):
+    """Codes, scales and balance. Rows are padded with zeros to whole groups of inputs."""
+
+    balance_power = 1.0
+
+    @property
+    def group(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def groups(self) -> int:
+        return -(-self.shape[-1] // self.group)
+
+    def balance(self) -> Tensor:
+        # Ranks that share an input then balance it alike, and one process does so only once.
+        return remembered(_balance, _all_rows(self.source), self.balance_power)
+
+    def restore(self, codes: Tensor, scales: Tensor, balance: Tensor) -> Tensor:
+        values = self.unpack(codes, scales).flatten(-2)[..., : self.shape[-1]]
+        return values * balance.unsqueeze(-2)
+
+    def layout(self) -> tuple[Part, Part]:
+        """Of the codes and the scales."""
+        raise NotImplementedError
+
+    def pack(self, grouped: Tensor) -> tuple[Tensor, Tensor]:
+        """The codes and scales of [..., rows, groups, group], which it may overwrite."""
+        raise NotImplementedError
+
+    def unpack(self, codes: Tensor, scales: Tensor) -> Tensor:
+        """Back to [..., rows, groups, group]."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Int8(Integers):
+    """One scale a row, after each group is rotated. The graph rotates its inputs to match.
+
+    The rotation spreads an outlier over its group, so that inputs too can be rounded to 8 bits.
+    """
+
+    @property
+    def group(self) -> int:
+        return min(64, 2 ** max(1, math.ceil(math.log2(self.shape[-1]))))
+
+    def layout(self) -> tuple[Part, Part]:
+        rows = self.shape[:-1]
+        codes = Part(".codes", torch.int8, (*rows, self.groups * self.group))
+        return codes, Part(".scales", torch.float32, rows)
+
+    def pack(self, grouped: Tensor) -> tuple[Tensor, Tensor]:
+        rotated = (grouped @ hadamard(self.group)).flatten(-2)
+        # Without VNNI, x86 adds each two neighbouring products in 16 bits, and saturates in
+        # silence. Inputs reach 255, so each two neighbouring codes may sum to 128 at most.
+        pairs = rotated[..., ::2] + rotated[..., 1::2]
+        largest = torch.maximum(rotated.abs().amax(-1), pairs.abs_().amax(-1))
+        scales = (largest / 127).clamp_(min=_TINY)
+        return rotated.div_(scales.unsqueeze(-1)).round_().to(torch.int8), scales
+
+    def unpack(self, codes: Tensor, scales: Tensor) -> Tensor:
+        return (codes * scales.unsqueeze(-1)).unflatten(-1, (-1, self.group)) @ hadamard(self.group)
+
+
+@dataclass(frozen=True)
+class Int4(Integers):
+    """One scale a group, and two codes a byte, as ONNX Runtime's MatMulNBits reads them."""
+
+    balance_power = 1.5  # the inputs are rounded far more finely, so favour the weights
+
+    @property
+    def group(self) -> int:
+        return 32
+
+    def layout(self) -> tuple[Part, Part]:
+        groups = (*self.shape[:-1], self.groups)
+        codes = Part(".codes", torch.uint8, (*groups, self.group // 2))
+        return codes, Part(".scales", torch.float32, groups)
+
+    def pack(self, grouped: Tensor) -> tuple[Tensor, Tensor]:
+        # Codes run from -8 to 7, so a group's largest value goes to the longer side, whatever its
+        # sign. Clipping it slightly buys the rest a finer step.
+        high, low = grouped.amax(-1), grouped.amin(-1)
+        largest = torch.where(high > -low, high.clamp(min=_TINY), low.clamp(max=-_TINY))
+        scales = largest / -8.3
+        exact = grouped.div_(scales.unsqueeze(-1))
+        codes = exact.round().clamp_(-8, 7)
+        # Then rescale each group so that it keeps its length along the true values.
+        kept = torch.linalg.vecdot(exact, codes).clamp_(min=1)
+        scales *= torch.linalg.vector_norm(exact, dim=-1).square_() / kept
+        pairs = codes.add_(8).to(torch.int8).view(torch.int16)
+        return (pairs | pairs >> 4).to(torch.uint8), scales
+
+    def unpack(self, codes: Tensor, scales: Tensor) -> Tensor:
+        return (torch.stack([codes & 15, codes >> 4], -1).flatten(-2) - 8.0) * scales.unsqueeze(-1)
+
+
+@cache
+def hadamard(size: int) -> Tensor:
+    """An orthogonal matrix of equal magnitudes, which is its own inverse."""
+    signs = torch.ones(1, 1)
+    while len(signs) < size:
+        signs = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), signs)
+    return signs / math.sqrt(size)
+
+
+@parts.register
+def _half_parts(recipe: Half) -> tuple[Part, ...]:
+    return (Part("", torch.float16, recipe.shape),)
+
+
+@encode.register
+def _encode_half(recipe: Half, block: Block) -> tuple[Tensor, ...]:
+    halves = read_block(recipe.source, block).half()
+    _require_finite(recipe, torch.stack(halves.aminmax()))
+    return (halves,)
+
+
+@read_block.register
+def _read_half(recipe: Half, block: Block) -> Tensor:
+    return read_block(recipe.source, block).half().float()
+
+
+@parts.register
+def _integer_parts(recipe: Integers) -> tuple[Part, ...]:
+    *experts, _, features = recipe.shape
+    return (*recipe.layout(), Part(".balance", torch.float32, (*experts, features)))
+
+
+@encode.register
+def _encode_integers(recipe: Integers, block: Block) -> tuple[Tensor, ...]:
+    balance = recipe.balance()
+    values = read_block(recipe.source, block) / balance[block[:-2]].unsqueeze(-2)
+    if padding := -recipe.shape[-1] % recipe.group:
+        values = F.pad(values, (0, padding))
+    codes, scales = recipe.pack(values.contiguous().unflatten(-1, (-1, recipe.group)))
+    _require_finite(recipe, scales)
+    is_first = not any(span.start for span in block)
+    return codes, scales, balance if is_first else balance[:0]
+
+
+@decode.register
+def _decode_integers(recipe: Integers, stored: Sequence[Recipe], block: Block) -> Tensor:
+    codes, scales, balance = (
+        read_block(part, (*start, *whole(part.shape[len(start) :])))
+        for part, start in zip(stored, (block[:-1], block[:-1], block[:-2]), strict=True)
+    )
+    return recipe.restore(codes, scales, balance)
+
+
+@read_block.register
+def _read_integers(recipe: Integers, block: Block) -> Tensor:
+    codes, scales, _ = encode(recipe, (*block[:-1], slice(0, recipe.shape[-1])))
+    return recipe.restore(codes, scales, recipe.balance()[block[:-2]])[..., block[-1]]
+
+
+def _all_rows(recipe: Recipe) -> Recipe:
+    """The matrix that a rank's rows were taken from."""
+    rows = len(recipe.shape) - 2
+    if isinstance(recipe, Select) and recipe.dim == rows:
+        return _all_rows(recipe.source)
+    if isinstance(recipe, Concat) and recipe.dim == rows:
+        return Concat(tuple(map(_all_rows, recipe.sources)), rows)
+    return recipe
+
+
+def _balance(recipe: Recipe, power: float) -> Tensor:
+    """Each column's size against the average, from a sample of rows; large columns stay at 1."""
+    *experts, rows, features = recipe.shape
+    step = max(_STRIPE_ROWS, -(-rows // _SAMPLED_STRIPES))
+    sizes = torch.full((*experts, features), _TINY)
+    for expert in np.ndindex(*experts):
+        for start in range(0, rows, step):
+            stripe = slice(start, min(start + _STRIPE_ROWS, rows))
+            block = (*(slice(at, at + 1) for at in expert), stripe, slice(0, features))
+            sample = read_block(recipe, block).abs().reshape(-1, features)
+            sizes[expert] += (sample / sample.mean(1, keepdim=True).clamp(min=_TINY)).sum(0)
+    return (sizes / sizes.mean(-1, keepdim=True)).clamp(_LEAST_BALANCE, 1) ** power
+
+
+def _require_finite(recipe: Quantised, values: Tensor) -> None:
+    if not values.isfinite().all():
+        name = next((parameter.path for parameter in parameters(recipe)), "A weight")
+        raise InputError(
+            f"{name} has a value that is not finite, or too large for this precision. Check the "
+            "model and the adapter, or export with --precision fp32."
+        )

@@ -1,0 +1,145 @@
+import numpy as np
+import pytest
+import tiny
+import torch
+from torch import nn
+
+import lora_graph
+from lora_graph import InputError
+from lora_graph.models.opening import open_source
+from lora_graph.runtime import load
+from lora_graph.weights import read as reading
+from lora_graph.weights.quantised import Half, Int4, Int8, hadamard
+from lora_graph.weights.read import read, whole
+from lora_graph.weights.recipes import Parameter, Stored, Values
+from lora_graph.weights.serial import Model
+from lora_graph.weights.storage import decode, encode, parts, plan
+from lora_graph.weights.survival import stored_slope
+from lora_graph.weights.writer import write
+
+ROUNDING = {Half: 2**-11, Int8: 0.013, Int4: 0.095}
+SCHEMES = {"fp16": Half, "int8": Int8, "int4": Int4}
+
+
+def error(actual, expected):
+    return float((torch.as_tensor(actual) - expected).norm() / expected.norm())
+
+
+def run(folder, **inputs):
+    with load(folder, threads=1) as model:
+        return next(iter(model.run({name: np.asarray(x) for name, x in inputs.items()}).values()))
+
+
+@pytest.mark.parametrize("scheme", ROUNDING)
+@pytest.mark.parametrize("shape", [(70, 128), (9, 75), (3, 40, 17), (4, 1)])
+def test_the_file_holds_what_the_recipe_reads_as(scheme, shape, tmp_path, monkeypatch):
+    monkeypatch.setattr(reading, "BLOCK_VALUES", 512)
+    torch.manual_seed(0)
+    values = torch.randn(shape)
+    values[..., 0, :] = 0
+    recipe, file = scheme(Values(values)), tmp_path / "weights"
+    laid = plan({"w": recipe})
+    write({file: laid})
+    places = zip(laid.offsets["w"], parts(recipe), strict=True)
+    stored = [Stored(file, offset, part.shape, part.dtype) for offset, part in places]
+    decoded = decode(recipe, stored, whole(shape))
+    torch.testing.assert_close(decoded, read(recipe))
+    assert error(decoded, values) < ROUNDING[scheme]
+    assert decoded[..., 0, :].abs().max() < 1e-20
+
+
+@pytest.mark.parametrize("scheme", [Int8, Int4])
+def test_small_columns_are_rounded_as_finely_as_the_others(scheme):
+    torch.manual_seed(0)
+    values = torch.randn(256, 64)
+    values[:, 5] /= 10
+    assert error(read(scheme(Values(values)))[:, 5], values[:, 5]) < 1.2 * ROUNDING[scheme]
+
+
+@pytest.mark.parametrize(
+    ("scheme", "value"), [(Half, 7e4), *((scheme, torch.nan) for scheme in ROUNDING)]
+)
+def test_a_value_that_does_not_fit_is_refused_by_name(scheme, value):
+    values = torch.ones(4, 32)
+    values[2, 3] = value
+    with pytest.raises(InputError, match=r"head\.weight .* --precision fp32"):
+        encode(scheme(Parameter("head.weight", Values(values))), whole((4, 32)))
+
+
+def test_int8_products_do_not_saturate(tmp_path):
+    # Once rotated, every input and every weight of the first rows is at its largest.
+    torch.manual_seed(0)
+    layer = nn.Linear(64, 64, bias=False)
+    with torch.no_grad():
+        layer.weight.copy_(torch.randn(64, 64).sign() @ hadamard(64))
+        layer.weight[:2] = torch.tensor([[1.0], [-1.0]]) * torch.ones(64) @ hadamard(64)
+    x = torch.ones(5, 64) @ hadamard(64)
+    lora_graph.compile(layer, (x,), ranks=1, precision="int8", out=tmp_path / "b", verify=False)
+    for rows in (x, x[:1]):
+        np.testing.assert_allclose(
+            run(tmp_path / "b", input=rows)[:, :2] / 64, [[1, -1]] * len(rows), atol=0.01
+        )
+
+
+class Odd(nn.Module):
+    """No size is a whole number of groups."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.up, self.down = nn.Embedding(37, 75), nn.Linear(75, 131), nn.Linear(131, 3)
+
+    def forward(self, ids):
+        return self.down(self.up(self.table(ids)).relu())
+
+
+@pytest.mark.parametrize("precision", SCHEMES)
+def test_any_width_works_and_a_row_does_not_depend_on_its_batch(precision, tmp_path):
+    torch.manual_seed(0)
+    model, ids = Odd(), torch.randint(37, (4, 9))
+    lora_graph.compile(model, (ids,), ranks=3, precision=precision, out=tmp_path / "b")
+    together = run(tmp_path / "b", ids=ids)
+    assert 0 < error(together, model(ids).detach()) < 2 * ROUNDING[SCHEMES[precision]]
+    np.testing.assert_allclose(run(tmp_path / "b", ids=ids[:1, :1]), together[:1, :1], atol=1e-5)
+
+
+@pytest.mark.parametrize(("precision", "bits"), [("fp16", 16), ("int8", 8), ("int4", 6)])
+def test_a_tied_model_verifies_keeps_its_adapter_and_stores_its_table_once(
+    precision, bits, tmp_path
+):
+    base = tiny.model(
+        tie_word_embeddings=True, vocab_size=1031, num_hidden_layers=1, intermediate_size=1024
+    )
+    adapted = tiny.adapt(base)
+    manifest = lora_graph.compile(adapted, precision=precision, out=tmp_path / "b")
+    stored = sum(shard.weights_size for shard in manifest.shards)
+    assert stored * 8 / base.num_parameters() == pytest.approx(bits, rel=0.1)
+    source = open_source(adapted)
+    slope = stored_slope(tmp_path / "b", Model(source.weights, source.updates))
+    assert slope.value == pytest.approx(1, abs=0.01)
+    assert slope.standard_error < 0.01
+
+
+def test_the_slope_of_a_lost_adapter_is_zero(tmp_path):
+    base = tiny.model(num_hidden_layers=1)
+    lora_graph.compile(base, precision="int4", out=tmp_path / "b", verify=False)
+    source = open_source(tiny.adapt(base))
+    assert stored_slope(tmp_path / "b", Model(source.weights, {})) is None
+    slope = stored_slope(tmp_path / "b", Model(source.weights, source.updates))
+    assert slope.value == pytest.approx(0, abs=0.01)
+
+
+@pytest.mark.parametrize("precision", SCHEMES)
+def test_experts_are_rounded_and_their_router_is_not(precision, tmp_path):
+    model = tiny.model("mixtral", num_hidden_layers=1, intermediate_size=80)
+    manifest = lora_graph.compile(model, precision=precision, out=tmp_path / "b")
+    sizes = {weight.name: weight.size for weight in manifest.shards[0].weights}
+    experts = sum(size for name, size in sizes.items() if "experts" in name)
+    assert experts < 0.51 * 4 * (4 * 3 * 40 * 128)
+    assert sizes["model.layers.0.mlp.gate.weight"] == 4 * 4 * 128
+
+
+def test_fp16_survives_activations_whose_squares_it_could_not_hold(tmp_path):
+    model, ids = tiny.model(num_hidden_layers=1), tiny.ids()
+    model.get_input_embeddings().weight.data.uniform_(-8000, 8000)
+    lora_graph.compile(model, precision="fp16", out=tmp_path / "b", verify=False)
+    tiny.assert_matches(run(tmp_path / "b", input_ids=ids), tiny.logits(model, ids), 2e-3)
