@@ -3,12 +3,18 @@
 import argparse
 import json
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from lora_graph.commands.loading import on_every_rank
 from lora_graph.errors import InputError, VerificationError
 from lora_graph.manifest import Manifest
 from lora_graph.report.checks import describe_answers, describe_replay
-from lora_graph.verify.prompt_file import read_prompts
+from lora_graph.verify.prompt_file import Prompt, read_prompts
+
+if TYPE_CHECKING:
+    from lora_graph.runtime.transport import Transport
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,13 +39,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--adapter", metavar="NAME", help="answer with this kept adapter")
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> int:
     _check_options(args)
     prompts = read_prompts(args.prompts, args.chat) if args.prompts else []
     if args.transport == "local":
         Manifest.read(args.bundle)  # Refuses what is no bundle, before ONNX Runtime loads.
+    return on_every_rank(args, partial(_verify, prompts))
 
-    from lora_graph.runtime.transport import open_transport
+
+def _verify(prompts: list[Prompt], args: argparse.Namespace, transport: "Transport") -> None:
     from lora_graph.verify.replay import verify_bundle
 
     replay, answers = verify_bundle(args.bundle, args.transport), []
@@ -47,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
         from lora_graph.verify.answers import answer
 
         answers = answer(args.bundle, prompts, args.max_new_tokens, args.adapter)
-    if open_transport(args.transport).process > 0:
+    if transport.process > 0:
         return
     if args.json:
         print(json.dumps(replay.model_dump() | {"answers": list(map(asdict, answers))}, indent=1))

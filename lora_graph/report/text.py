@@ -63,7 +63,10 @@ def figures(verdict: Verdict) -> list[str]:
         f"over {count(verdict.probes, 'probe')}"
     ]
     if verdict.rms_error is not None:
-        lines.append(f"rms error {verdict.rms_error:.2g} (limit {verdict.rms_limit:.2g})")
+        rms = f"{verdict.rms_error:.2g} (limit {verdict.rms_limit:.2g})"
+        if verdict.rms_with_int4 is not None:
+            rms = f"{verdict.rms_with_int4:.2g}; apart from the 4-bit weights' rounding, {rms}"
+        lines.append(f"rms error {rms}")
     if verdict.kl is not None:
         lines.append(
             f"KL divergence {verdict.kl:.2g} (limit {verdict.kl_limit:.2g}), "

@@ -30,9 +30,9 @@ PROSE = (
 )
 
 
-def draw_probes(source: Source, manifest: Manifest) -> tuple[list[Probe], list[str]]:
+def draw_probes(source: Source, manifest: Manifest, seed: int = 0) -> tuple[list[Probe], list[str]]:
     """The probes, and a note for each boundary of the model that lies beyond them."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     ids = next((spec for spec in manifest.inputs if spec.bound and len(spec.shape) == 2), None)
     if manifest.decoder:
         ids = next(spec for spec in manifest.inputs if spec.name == manifest.decoder.ids)
@@ -44,6 +44,8 @@ def draw_probes(source: Source, manifest: Manifest) -> tuple[list[Probe], list[s
     config = getattr(source.module, "config", None)
     settings = config.to_dict() if ids and hasattr(config, "to_dict") else {}
     switches = {at: name for name, at in _settings(settings, ROPE_SWITCH) if at < context}
+    if manifest.decoder:
+        switches = dict.fromkeys(manifest.decoder.refill_at, "a rope switch") | switches
     boundaries = {at: name for name, at in _settings(settings, WINDOW) if at < context} | switches
     reached = [at for at in boundaries if at + PAST_BOUNDARY <= LONGEST]
     long = min(max(reached) + PAST_BOUNDARY, context) if reached else None
@@ -95,11 +97,11 @@ def _decoder_probes(
     bound = spec.bound or int(source.examples[decoder.ids].max()) + 1
     short = max(short, fewest_tokens)
 
-    def prose(rows: int, length: int, skip: int = 0) -> np.ndarray:
+    def prose(rows: int, length: int) -> np.ndarray:
         if source.tokenizer is None:
             return rng.integers(0, bound, (rows, length))
         sentences = re.split(r"(?<=\.) ", PROSE)
-        texts = [" ".join(np.roll(sentences, -2 * (skip + row))) for row in range(rows)]
+        texts = [" ".join(rng.permutation(sentences)) for _ in range(rows)]
         return (
             np.stack([np.resize(source.tokenizer.encode(t) or [0], length) for t in texts]) % bound
         )
@@ -117,7 +119,7 @@ def _decoder_probes(
     edges = _edge_ids(manifest, bound)
     drawn = rng.integers(0, bound, (-(-len(edges) // short), short))
     drawn.flat[: len(edges)] = edges
-    ids = np.concatenate([drawn, prose(2, short, skip=1)])
+    ids = np.concatenate([drawn, prose(2, short)])
     steps = [[length] * len(ids) for length in _lengths(decoder, short, [1, 3, 1])]
     if decoder.ragged:
         for step, shorter in zip(steps, [(steps[0][0] // 2, 1), (1, 1), (1, 2)], strict=False):

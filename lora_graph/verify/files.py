@@ -52,6 +52,12 @@ def check_collectives(bundle: Bundle, ranks: Iterable[int]) -> None:
                 )
 
 
+def has_router(bundle: Bundle, rank: int = 0) -> bool:
+    """Whether the model chooses its top few of something, as a mixture does of its experts."""
+    graph = read_graph(bundle.path / rank_folder(rank) / MODEL_FILE)
+    return any(node.op_type == "TopK" for node in graph.node)
+
+
 def read_graph(path: Path) -> Any:
     try:
         return Model.FromString(path.read_bytes()).graph

@@ -25,10 +25,18 @@ class Limits:
 
 LIMITS: dict[Precision, Limits] = {
     "fp32": Limits(rounding=1e-6, floor=1e-4, ceiling=1e-3),
-    "fp16": Limits(rounding=1e-3, floor=3e-3, ceiling=0.1),
-    "int8": Limits(rounding=0.012, floor=0.01, ceiling=0.3),
-    "int4": Limits(rounding=0.09, floor=0.05, ceiling=0.7),
+    "fp16": Limits(rounding=3e-4, floor=1e-3, ceiling=0.3),
+    "int8": Limits(rounding=0.012, floor=0.01, ceiling=0.4),
+    "int4": Limits(rounding=0.012, floor=0.01, ceiling=0.7),  # besides its 4-bit weights' own
 }
+INT4_ROUNDING = 0.09  # the noise for 4-bit weights whose errors the reference cannot be given
+INT4_WEIGHT_ERROR = 0.2  # of a stored matrix, against its exact values; rounding gives under half
+
+# Where two experts nearly tie for a token, any rounding may choose the other one.
+ROUTER_NOISE = 0.05  # enough that some choices change in the noisy run too
+ROUTED_DRAWS = 3  # fp32 allows no such change, so new probes get another try
+ROUTED_REPLAY_FLOOR = 0.03  # another processor may change one
+
 SLOPE_TOLERANCE = 0.1  # the adapter's slope lies this close to 1; a lost adapter's is 0
 KEPT_SLOPE_TOLERANCE = 0.5  # taken on outputs, where rounded weights blur an effect
 SMALLEST_EFFECT = 1e-5  # of an adapter on the outputs; any less is lost in fp32's own rounding

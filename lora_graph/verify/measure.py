@@ -23,13 +23,13 @@ def errors(
     """A shift of a whole row of `logits` changes no probability, so it does not count in `rms`."""
     largest, rms, peak, power, count = [], [], 0.0, 0.0, 0
     for ours, theirs in zip(actual, expected, strict=True):
-        plain = _plain(theirs)
+        finite = plain(theirs)
         error = _difference(ours, theirs)
         largest.append(_peak(error))
-        peak = max(peak, _peak(plain))
+        peak = max(peak, _peak(finite))
         rms.append(root_mean_square(centred(error) if logits else error))
-        power += root_mean_square(centred(plain) if logits else plain) ** 2 * plain.size
-        count += plain.size
+        power += root_mean_square(centred(finite) if logits else finite) ** 2 * finite.size
+        count += finite.size
     scale = (power / max(count, 1)) ** 0.5
     return Errors([_ratio(e, peak) for e in largest], [_ratio(e, scale) for e in rms])
 
@@ -46,20 +46,8 @@ def divergence(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> 
     return max(float(np.mean(kl)), 0.0), float(np.mean(agree))
 
 
-def slope(change: np.ndarray, effect: np.ndarray) -> float:
-    """The least-squares slope of `change` on `effect`."""
-    change, effect = change.astype(np.float64).ravel(), effect.astype(np.float64).ravel()
-    return float(change @ effect / (effect @ effect))
-
-
-def shift(after: Sequence[np.ndarray], before: Sequence[np.ndarray]) -> np.ndarray:
-    """`after` - `before` as one vector, with 0 at masks."""
-    pairs = zip(after, before, strict=True)
-    return np.concatenate([(_plain(a) - _plain(b)).ravel() for a, b in pairs])
-
-
 def centred(rows: np.ndarray) -> np.ndarray:
-    return rows - _plain(rows).mean(axis=1, keepdims=True) if rows.size else rows
+    return rows - plain(rows).mean(axis=1, keepdims=True) if rows.size else rows
 
 
 def root_mean_square(values: np.ndarray) -> float:
@@ -74,7 +62,7 @@ def _peak(values: np.ndarray) -> float:
     return np.inf if np.isnan(peak) else peak
 
 
-def _plain(values: np.ndarray) -> np.ndarray:
+def plain(values: np.ndarray) -> np.ndarray:
     """With zeros for masks, such as the -inf of a banned token, and for NaN."""
     return values if _peak(values) < HUGE else np.where(np.abs(values) < HUGE, values, 0)
 

@@ -22,21 +22,8 @@ BUCKETS = 512  # numbers kept of each compared place, however large the vocabula
 class Record:
     probes: list[Probe]
     expected: list[Outputs]  # sketches of the reference's outputs
-    error: float  # the bundle's, on those sketches, when it passed the full comparison
-    trail: Outputs  # the bundle's all-reduces on the first probe, at that time
-
-    @classmethod
-    def of(
-        cls,
-        manifest: Manifest,
-        probes: list[Probe],
-        actual: Sequence[Outputs],
-        expected: Sequence[Outputs],
-        trail: Outputs,
-    ) -> "Record":
-        record = cls(probes, [sketches(manifest, outputs) for outputs in expected], 0.0, trail)
-        record.error = max(record.errors([sketches(manifest, outputs) for outputs in actual]))
-        return record
+    limit: float  # on `errors`
+    trail: Outputs  # the bundle's all-reduces on the first probe, when it passed at export
 
     def errors(self, actual: Sequence[Outputs]) -> list[float]:
         """For sketches of the first probes: the root mean square error of each's worst output."""
@@ -58,7 +45,7 @@ class Record:
             {"name": probe.name, "new_lengths": probe.new_lengths, "first": probe.first}
             for probe in self.probes
         ]
-        metadata = {"record": json.dumps({"probes": probes, "error": self.error})}
+        metadata = {"record": json.dumps({"probes": probes, "limit": self.limit})}
         path.write_bytes(save({k: np.asarray(v, order="C") for k, v in tensors.items()}, metadata))
 
     @classmethod
@@ -80,7 +67,7 @@ class Record:
             for index, fields in enumerate(header["probes"])
         ]
         expected = [under(f"{index}/output/") for index in range(len(probes))]
-        return cls(probes, expected, header["error"], under("trail/"))
+        return cls(probes, expected, header["limit"], under("trail/"))
 
 
 def record_file(manifest: Manifest, adapter: str | None = None) -> str:

@@ -3,16 +3,18 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from lora_graph.graph.capture import name_outputs
 from lora_graph.manifest import Manifest
 from lora_graph.models.source import Source
+from lora_graph.verify.limits import ROUTER_NOISE
 from lora_graph.verify.probe import Outputs, Probe
 
 Hook = Callable[[nn.Module, Any, Any], Any]
@@ -39,8 +41,11 @@ class Eager:
             results |= zip(indices, self._run_batch([probes[i] for i in indices]), strict=True)
         return [results[index] for index in range(len(probes))]
 
-    def run_rounded(self, probes: Sequence[Probe], rounding: float) -> list[Outputs]:
-        """With noise, of `rounding` times its size, on the output of each owner of a matrix."""
+    def run_noisy(self, probes: Sequence[Probe], rounding: float, reroute: bool) -> list[Outputs]:
+        """With noise, of `rounding` times its size, on the output of each owner of a matrix.
+
+        With `reroute`, close choices of experts may go either way.
+        """
         generator = torch.Generator().manual_seed(0)
 
         def add_noise(module: nn.Module, inputs: Any, output: Any) -> Any:
@@ -55,7 +60,10 @@ class Eager:
             for module in self.reference.module.modules()
             if any(weight.ndim > 1 for weight in module.parameters(recurse=False))
         ]
-        with hooked(dict.fromkeys(owners, add_noise)):
+        with (
+            hooked(dict.fromkeys(owners, add_noise)),
+            _Rerouted(generator) if reroute else nullcontext(),
+        ):
             return self.run(probes)
 
     def call(self, inputs: Mapping[str, np.ndarray], first: int = 0) -> tuple[Outputs, int]:
@@ -88,6 +96,25 @@ class Eager:
         for probe in probes:
             yield {name: probe.compared(value[row:], start) for name, value in outputs.items()}
             row += len(probe.inputs[name])
+
+
+class _Rerouted(TorchFunctionMode):
+    """`topk` chooses by noisy scores, and returns the true scores of its choices."""
+
+    def __init__(self, generator: torch.Generator) -> None:
+        super().__init__()
+        self.generator = generator
+
+    def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op not in (torch.topk, torch.Tensor.topk) or not args:
+            return op(*args, **kwargs)
+        scores, *rest = args
+        noise = torch.randn(scores.shape, generator=self.generator)
+        spread = scores.float().nan_to_num(0, 0, 0).std(correction=0)
+        indices = op(scores + noise * spread * ROUTER_NOISE, *rest, **kwargs).indices
+        dim = rest[1] if len(rest) > 1 else kwargs.get("dim", -1)
+        return torch.return_types.topk((scores.gather(dim, indices), indices))
 
 
 @contextmanager

@@ -13,7 +13,6 @@ from lora_graph.runtime.bundle import Bundle
 from lora_graph.runtime.transport import open_transport
 from lora_graph.verify.blame import differs, first_difference, wrong_ranks
 from lora_graph.verify.files import check_checksums, check_collectives
-from lora_graph.verify.limits import LIMITS, margin
 from lora_graph.verify.probe import Outputs, Probe
 from lora_graph.verify.record import BUCKETS, Record, record_file, sketches
 from lora_graph.verify.sketch import run_length
@@ -117,8 +116,7 @@ def _judge(
     figures = []
     for adapter, record in records.items():
         actual = [sketches(manifest, result.outputs) for result in results[adapter]]
-        # Another processor rounds differently, which moves an error of this size only a little.
-        limit = max(LIMITS[manifest.precision].floor, 0.75 * margin(manifest) * record.error)
+        limit = record.limit
         for index, error in enumerate(record.errors(actual)):
             if not error <= limit:
                 kept = f" with the adapter {adapter!r}" if adapter else ""
