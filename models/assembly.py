@@ -14,7 +14,7 @@ from lora_graph.models import builtin
 from lora_graph.models.live import bind_inputs, innermost, lazy_copy
 from lora_graph.models.saved import Saved
 from lora_graph.models.source import Source
-from lora_graph.models.text import ByteTokenizer
+from lora_graph.models.text import PlainTokenizer, given_tokenizer
 from lora_graph.models.unmerged import Unmerged
 from lora_graph.nn import refuse_slices
 from lora_graph.phrases import some
@@ -46,14 +46,14 @@ def assemble(model: Any, inputs: Any, adapter: Saved | None, tokenizer: Any) -> 
             unmerged.load_json(adapter.folder.path)
         module, weights, updates = unmerged.separate()
     source = Source(module, weights, updates, {}, {}, unmerged.reference, _pin(model), notes=notes)
-    source.adapter, source.tokenizer = adapter and adapter.pin.result(), tokenizer
+    source.adapter, source.tokenizer = adapter and adapter.pin.result(), given_tokenizer(tokenizer)
     _require_weights(source)
     if inputs is not None:
         source.examples, source.constants = bind_inputs(module, inputs)
     if model is None:
         source.examples = source.examples or builtin.example_inputs()
         source.stop_tokens = [builtin.STOP_TOKEN]
-        source.tokenizer = ByteTokenizer(
+        source.tokenizer = source.tokenizer or PlainTokenizer(
             builtin.build_tokenizer(), builtin.CHAT_TEMPLATE, builtin.SPECIAL_TOKENS
         )
     elif _is_transformers(module):

@@ -62,6 +62,12 @@ def _add_text(source: Source, base: Folder | None, adapter: Saved | None) -> Non
             "save_embedding_layers=True, or name the resized model with --model."
         )
     source.stop_tokens = stop_tokens(model, source.tokenizer, folders) if source.causal_lm else []
+    if source.tokenizer is not None and not hasattr(source.tokenizer, "backend_tokenizer"):
+        source.notes.append(
+            f"{type(source.tokenizer).__name__} has no tokenizer.json form, so the bundle works "
+            "on ids."
+        )
+        source.tokenizer = None
 
 
 def _origin(source: Source) -> Folder | None:

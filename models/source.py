@@ -16,8 +16,8 @@ from lora_graph.weights.recipes import Recipe, Update
 class Reference:
     """The user's model in eager torch: fp32, eval mode, its own attention, the adapter unmerged.
 
-    `module` is called as `Source.module` is, and its submodules have the same paths. It holds a
-    submodule's weights only while that submodule runs.
+    `module` is called as `Source.module` is, and its submodules have the same paths. Its parameters
+    are lazy: each is read inside the op that uses it, and freed after.
     """
 
     module: nn.Module
@@ -44,7 +44,7 @@ class Source:
     # A transformers causal language model, whose only example is input_ids.
     causal_lm: bool = False
     context: int | None = None
-    tokenizer: Any = None  # a loaded transformers tokenizer
+    tokenizer: Any = None  # a loaded transformers tokenizer, or a text.PlainTokenizer
     stop_tokens: list[int] = field(default_factory=list)
     # Sentences for the report, such as a base other than the one that the adapter names.
     notes: list[str] = field(default_factory=list)

@@ -2,10 +2,12 @@
 
 import codecs
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+
+from tokenizers import Tokenizer
 
 from lora_graph.errors import InputError
 from lora_graph.models.folders import Folder
@@ -24,12 +26,12 @@ TEXT_FILES = [_FAST, *_VOCABULARIES, *_SETTINGS, _TEMPLATE, _PROCESSOR_TEMPLATE,
 
 
 @dataclass
-class ByteTokenizer:
-    """The built-in model's, with what we use of a transformers tokenizer, but not its import."""
+class PlainTokenizer:
+    """A tokenizers.Tokenizer with what we use of a transformers tokenizer, but not its import."""
 
     backend_tokenizer: Any
-    chat_template: str
-    special_tokens_map: dict[str, str]
+    chat_template: str | None = None
+    special_tokens_map: dict[str, str] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return self.backend_tokenizer.get_vocab_size()
@@ -39,6 +41,20 @@ class ByteTokenizer:
 
     def decode(self, ids: list[int], skip_special_tokens: bool = False) -> str:
         return self.backend_tokenizer.decode(ids, skip_special_tokens)
+
+
+def given_tokenizer(tokenizer: Any) -> Any:
+    if isinstance(tokenizer, Tokenizer):
+        copy = Tokenizer.from_str(tokenizer.to_str())
+        copy.no_truncation()
+        copy.no_padding()
+        return PlainTokenizer(copy)
+    if tokenizer is not None and not hasattr(tokenizer, "backend_tokenizer"):
+        raise InputError(
+            f"The tokenizer is a {type(tokenizer).__name__}. Pass a tokenizers.Tokenizer, or a "
+            "transformers tokenizer that is built on one."
+        )
+    return tokenizer
 
 
 def load_tokenizer(config: Any, folders: list[Folder]) -> Any:

@@ -1,13 +1,14 @@
 """What an opened Source computes, without compiling it, and the adapters that are tried on it."""
 
 import json
-import warnings
 from dataclasses import dataclass, field
 
+import numpy as np
 import peft
 import safetensors.torch
 import tiny
 import torch
+import transformers
 from peft.tuners.lora import config as variants
 
 from lora_graph.weights.read import read
@@ -44,6 +45,34 @@ def edit_tensors(path, change):
     safetensors.torch.save_file(change(tensors), path, metadata={"format": "pt"})
 
 
+def grown(folder, rows=136, tied=False, **options):
+    """An adapter for a base of 128 rows, with a tokenizer of 129 whose last token stops."""
+    model = tiny.model(tie_word_embeddings=tied)
+    base = tiny.save(model, folder / "base", tiny.tokenizer())
+    tokenizer = tiny.tokenizer(chat_template="{{ messages[0].content }}<done>")
+    tokenizer.add_special_tokens({"eos_token": "<done>"})
+    model.resize_token_embeddings(rows, mean_resizing=False)
+    saving = {"save_embedding_layers": options.pop("save_embedding_layers", "auto")}
+    adapted = tiny.adapt(model, **options)
+    return adapted, tiny.save(adapted, folder / "adapter", tokenizer, base, **saving)
+
+
+def four_bit(folder, nested=True, **options):
+    """A model trained on an NF4 base, its adapter's folder, and its twin on dequantised weights."""
+    plain = tiny.save(tiny.model().bfloat16(), folder / "plain")
+    config = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=nested
+    )
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    quantised = load(plain, quantization_config=config, device_map="cpu")
+    base = tiny.save(quantised, folder / "nf4")
+    trained = tiny.adapt(quantised, **options)
+    twin = tiny.adapt(load(base, device_map="cpu").dequantize().float(), **options)
+    factors = {path: value for path, value in trained.state_dict().items() if "lora_" in path}
+    twin.load_state_dict(factors, strict=False)
+    return trained, tiny.save(trained, folder / "adapter", base=base), twin
+
+
 @dataclass
 class Case:
     options: dict
@@ -52,13 +81,13 @@ class Case:
     def save(self, folder):
         """The base, and the model that is trained on it, each saved under `folder`."""
         base = tiny.model(**self.model)
-        with warnings.catch_warnings(action="ignore"):
-            adapted = tiny.adapt(base, **self.options)
+        adapted = tiny.adapt(base, **self.options)
         tiny.save(base, folder / "base")
         tiny.save(adapted, folder / "adapter", base=folder / "base")
         return base, adapted
 
 
+EVERY_ID = np.arange(128).reshape(4, 32)
 BIASED = {"attention_bias": True, "mlp_bias": True}
 TIED = {"tie_word_embeddings": True}
 GPT2 = {"model_type": "gpt2"}

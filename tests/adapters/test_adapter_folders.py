@@ -8,7 +8,7 @@ import shutil
 import pytest
 import tiny
 import torch
-from opened import TABLES, assert_computes, edit_tensors
+from opened import TABLES, assert_computes, edit_tensors, grown
 
 from lora_graph.adapters import save_adapter
 from lora_graph.errors import InputError
@@ -181,18 +181,6 @@ def test_reopening_notices_one_changed_weight(adapter, base, tmp_path):
     (base / "model.safetensors").write_bytes(content)
     with pytest.raises(InputError, match="has changed"):
         reopen(source.model, source.adapter)
-
-
-def grown(folder, rows=136, tied=False, **options):
-    """An adapter for a base of 128 rows, with a tokenizer of 129 whose last token stops."""
-    model = tiny.model(tie_word_embeddings=tied)
-    base = tiny.save(model, folder / "base", tiny.tokenizer())
-    tokenizer = tiny.tokenizer(chat_template="{{ messages[0].content }}<done>")
-    tokenizer.add_special_tokens({"eos_token": "<done>"})
-    model.resize_token_embeddings(rows, mean_resizing=False)
-    saving = {"save_embedding_layers": options.pop("save_embedding_layers", "auto")}
-    adapted = tiny.adapt(model, **options)
-    return adapted, tiny.save(adapted, folder / "adapter", tokenizer, base, **saving)
 
 
 @pytest.mark.parametrize(

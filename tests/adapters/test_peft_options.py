@@ -9,13 +9,12 @@ import peft
 import pytest
 import tiny
 import torch
-from opened import CASES, assert_computes, edit_json
+from opened import CASES, EVERY_ID, assert_computes, edit_json
 
 from lora_graph.adapters import peft_options
 from lora_graph.errors import InputError
 from lora_graph.models.opening import open_source
 
-EVERY_ID = np.arange(128).reshape(4, 32)
 DOCS = Path(__file__).parents[2] / "docs" / "adapters.md"
 
 

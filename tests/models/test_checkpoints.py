@@ -8,7 +8,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from opened import assert_computes, edit_json, edit_tensors
+from opened import assert_computes, edit_json, edit_tensors, four_bit
 
 from lora_graph.errors import InputError
 from lora_graph.models.opening import open_source, reopen
@@ -178,21 +178,9 @@ def test_real_hub_model_is_pinned_by_commit():
 
 @pytest.mark.parametrize("nested", [False, True])
 def test_four_bit_base_is_the_model_that_was_trained(nested, tmp_path):
-    plain = tiny.save(tiny.model().bfloat16(), tmp_path / "plain")
-    config = transformers.BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=nested
-    )
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    quantised = load(plain, quantization_config=config, device_map="cpu")
-    base = tiny.save(quantised, tmp_path / "nf4")
-    trained = tiny.adapt(quantised, use_dora=nested)
-    adapter = tiny.save(trained, tmp_path / "adapter", base=base)
-
-    dequantised = tiny.adapt(load(base, device_map="cpu").dequantize().float(), use_dora=nested)
-    factors = {path: value for path, value in trained.state_dict().items() if "lora_" in path}
-    dequantised.load_state_dict(factors, strict=False)
-    expected = tiny.logits(dequantised, IDS)
+    trained, adapter, twin = four_bit(tmp_path, nested, use_dora=nested)
+    expected = tiny.logits(twin, IDS)
     assert_computes(open_source(adapter=adapter), expected, input_ids=IDS)
     tiny.logits(trained, IDS)  # bitsandbytes may repack its weights as it first runs
     assert_computes(open_source(trained), expected, input_ids=IDS)
-    assert str(base) in open_source(plain, adapter=adapter).notes[0]
+    assert str(tmp_path / "nf4") in open_source(tmp_path / "plain", adapter=adapter).notes[0]
