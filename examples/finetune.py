@@ -16,7 +16,7 @@ from lora_graph.adapters import save_adapter
 from lora_graph.models.builtin import build_model, build_tokenizer
 from lora_graph.nn import shard, vocab_parallel_cross_entropy
 
-TEXT = "One model, trained on two ranks and served on three.<|end|>"
+TEXT = "One model, split as you wish.<|end|>"
 
 parser = argparse.ArgumentParser(description="Fine-tune the built-in model's LoRA.")
 parser.add_argument("out", nargs="?", default="adapter", help="the folder to save the adapter in")
@@ -30,13 +30,13 @@ model.head.table.gather_output = False  # The loss needs only each rank's own lo
 optimiser = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=0.01)
 ids = torch.tensor([build_tokenizer().encode(TEXT).ids])
 
-for step in range(41):
+for step in range(61):
     logits = model(ids[:, :-1])["logits"]
     loss = vocab_parallel_cross_entropy(logits, ids[:, 1:], model.head.layout)
     optimiser.zero_grad()
     loss.backward()
     optimiser.step()
-    if step % 5 == 0 and (not dist.is_initialized() or dist.get_rank() == 0):
+    if step % 10 == 0 and (not dist.is_initialized() or dist.get_rank() == 0):
         print(f"step {step:2}  loss {loss.item():.4f}")
 
 save_adapter(model, out)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -63,13 +63,9 @@ class LayerAdapter:
                 )
 
     def dumps(self) -> str:
-        about = self.metadata
-        header = {key: getattr(about, key) for key in _File.model_fields if hasattr(about, key)}
-        factors = {
-            "lora_a": self.lora_a.flatten().tolist(),
-            "lora_b": self.lora_b.flatten().tolist(),
-        }
-        return _File(**header, **factors).model_dump_json(indent=2) + "\n"
+        a, b = self.lora_a.flatten().tolist(), self.lora_b.flatten().tolist()
+        file = _File.model_validate(asdict(self.metadata) | {"lora_a": a, "lora_b": b})
+        return file.model_dump_json(indent=2) + "\n"
 
     @classmethod
     def read(cls, path: AnyPath) -> Self:

@@ -1,5 +1,6 @@
 """Save and load live layers: a file for one layer, a folder of `<module path>.json` for a model."""
 
+import shutil
 import tempfile
 from pathlib import Path
 from typing import overload
@@ -10,7 +11,7 @@ from torch import nn
 from lora_graph.adapters.json_format import AnyPath, LayerAdapter
 from lora_graph.errors import InputError
 from lora_graph.nn.lora import LoRALinear, VocabParallelLoRAProjection
-from lora_graph.nn.parallel import ModuleT, ParallelLayer
+from lora_graph.nn.parallel import ModuleT, held_slice
 from lora_graph.nn.vocab import VocabParallelProjection
 
 
@@ -33,8 +34,7 @@ def save_adapter(layer: nn.Module, path: AnyPath) -> None:
         shape = lora.out_features, lora.in_features
         adapter.require_fit(shape, adapter.lora_a.dtype, name or "The layer")
 
-    slices = (module.slice for module in layer.modules() if isinstance(module, ParallelLayer))
-    part = next((part for part in slices if not part.whole), None)
+    part = next(filter(None, map(held_slice, layer.modules())), None)
     failure: list[InputError | None] = [None]
     if part is None or part.rank == 0:
         try:
@@ -125,29 +125,34 @@ def _write(adapters: dict[str, LayerAdapter], path: Path) -> None:
     try:
         if "" not in adapters:
             _require_replaceable(target)
+        elif target.exists() and not target.is_file():
+            raise InputError(f"{path} is not a file, and one layer's adapter is. Name a file.")
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as scratch:
-            new, old = Path(scratch, "new"), Path(scratch, "old")
-            if "" in adapters:
-                new.write_text(adapters[""].dumps(), "utf-8")
-                new.replace(target)
-                return
-            new.mkdir()
+            new = Path(scratch, "new")
             for name, adapter in adapters.items():
                 if Path(name).name != name:
                     raise InputError(f"The module path {name!r} cannot name a file. Rename it.")
-                (new / f"{name}.json").write_text(adapter.dumps(), "utf-8")
-            try:
-                if target.exists():
-                    target.rename(old)
-                new.rename(target)
-            finally:
-                if old.exists() and not target.exists():
-                    old.rename(target)
+                file = new / f"{name}.json" if name else new
+                file.parent.mkdir(exist_ok=True)
+                file.write_text(adapter.dumps(), "utf-8")
+            _replace(target, new, aside=Path(scratch, "old"))
     except OSError as error:
         raise InputError(
             f"Cannot save the adapter to {path} ({error.strerror}). Choose another place."
         ) from error
+
+
+def _replace(target: Path, new: Path, aside: Path) -> None:
+    if target.exists():
+        shutil.copymode(target, new)
+    try:
+        if target.is_dir():
+            target.rename(aside)
+        new.replace(target)
+    finally:
+        if aside.exists() and not target.exists():
+            aside.rename(target)
 
 
 def _require_replaceable(folder: Path) -> None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 CHUNK = 16
-HUGE_PAGES_FROM = 4 << 20  # bytes; numpy's threshold
+HUGE_PAGE = 2 << 20
 
 # torch.library.custom_op would import torch._dynamo on the first call.
 _library = torch.library.Library("lora_graph", "FRAGMENT")
@@ -40,10 +40,14 @@ def _backward(grad: Tensor, a: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
 
 def _accumulator(like: Tensor) -> Tensor:
     """In at least fp32, since half precision would lose small inputs beside a large state."""
-    if like.is_cpu and like.nbytes >= HUGE_PAGES_FROM:
-        # Faulting in small pages costs as much as the scan. numpy asks for huge ones.
-        return torch.from_numpy(np.empty(like.shape, f"f{max(like.itemsize, 4)}"))
-    return like.new_empty(like.shape, dtype=torch.promote_types(like.dtype, torch.float32))
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    size = like.numel() * dtype.itemsize
+    if not like.is_cpu or size < HUGE_PAGE:
+        return like.new_empty(like.shape, dtype=dtype)
+    # Faulting in small pages costs as much as the scan itself. numpy asks for huge ones.
+    memory = np.empty(size + 2 * HUGE_PAGE, np.uint8)
+    aligned = memory[-memory.ctypes.data % HUGE_PAGE :][:size]
+    return torch.from_numpy(aligned.view(f"f{dtype.itemsize}").reshape(like.shape))
 
 
 def _scan(a: Tensor, b: Tensor, state: Tensor, out: Tensor, reverse: bool) -> None:
@@ -81,8 +85,10 @@ def _reduce(a: Tensor, b: Tensor, reverse: bool) -> tuple[Tensor, Tensor]:
 
 def _step(a: Tensor, b: Tensor, state: Tensor, out: Tensor, reverse: bool) -> None:
     for a_t, b_t, out_t in _steps(a, b, out, reverse=reverse):
-        # Not addcmul, whose fused product rounds otherwise than the plain loop does.
-        state = torch.mul(a_t, state, out=out_t).add_(b_t)
+        if reverse:
+            state = torch.addcmul(b_t, a_t, state, out=out_t)
+        else:  # Slower than the fused form, but it rounds as the plain loop does.
+            state = torch.mul(a_t, state, out=out_t).add_(b_t)
 
 
 def _steps(*tensors: Tensor, reverse: bool) -> list[tuple[Tensor, ...]]:

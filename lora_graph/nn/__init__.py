@@ -10,7 +10,7 @@ from lora_graph.nn.logits import (
 )
 from lora_graph.nn.lora import LoRALinear, VocabParallelLoRAProjection
 from lora_graph.nn.parallel import refuse_slices
-from lora_graph.nn.sharding import shard
+from lora_graph.nn.sharding import clip_grad_norm_, shard
 from lora_graph.nn.vocab import VocabParallelEmbedding, VocabParallelProjection
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "VocabParallelHead",
     "VocabParallelLoRAProjection",
     "VocabParallelProjection",
+    "clip_grad_norm_",
     "gated_scan",
     "refuse_slices",
     "rms_norm",

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from lora_graph.errors import InputError
 from lora_graph.layout import VocabLayout
 from lora_graph.nn.linear import FeatureParallelLinear, ParallelLinear
-from lora_graph.nn.parallel import Adapted, cut_copy, require_whole
+from lora_graph.nn.parallel import Adapted, cut_copy, held_slice, require_whole
 from lora_graph.nn.slices import Group, Slice
 from lora_graph.nn.vocab import VocabParallelProjection, VocabTable, cut_tables
 
@@ -29,6 +29,10 @@ class LoRALinear(Adapted):
 
     On a slice, the factor that has the split axis is cut with it, and the other is replicated.
     """
+
+    rank: int
+    alpha: float
+    dropout: nn.Dropout
 
     def __init__(self, base: nn.Linear, rank: int, alpha: float, dropout: float = 0.0) -> None:
         self._configure(base, rank, alpha, dropout)
@@ -93,7 +97,7 @@ class LoRALinear(Adapted):
         return self.base.out_features
 
     def forward(self, x: Tensor) -> Tensor:
-        if isinstance(self.base, ParallelLinear) and not self.base.slice.whole:
+        if held_slice(self):
             # The update joins the local product, and so shares its collectives.
             return self.base(x, self._update)
         return self.base(x) + self._update(x)
@@ -205,7 +209,7 @@ class VocabParallelLoRAProjection(LoRALinear):
         return whole
 
     @classmethod
-    def from_full(  # type: ignore[override]
+    def from_full(
         cls,
         full: LoRALinear,
         group: Group = None,

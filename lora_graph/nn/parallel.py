@@ -1,7 +1,7 @@
 """What all parallel layers have in common, and how a module's parameters are cut."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -18,7 +18,7 @@ class ParallelLayer(nn.Module):
     """A layer that is built whole, and may then hold one rank's `slice` of its weight."""
 
     split_dim: ClassVar[int]  # of the weight
-    weight: nn.Parameter
+    weight: Tensor
     slice: Slice
 
     def even_widths(self, world_size: int) -> tuple[int, ...]:
@@ -101,7 +101,7 @@ def cut(model: ModuleT, slice_of: Callable[[Any], Slice]) -> ModuleT:
         for layer in model.modules()
         if isinstance(layer, ParallelLayer) and layer.slice.whole
     }
-    cuts = plan_cuts(model, slices)
+    cuts = _plan(model, slices)
     pieces = {whole: _piece(whole, *how) for whole, how in cuts.items() if how}
     for module in model.modules():
         for name, whole in list(module.named_parameters(recurse=False, remove_duplicate=False)):
@@ -112,17 +112,37 @@ def cut(model: ModuleT, slice_of: Callable[[Any], Slice]) -> ModuleT:
     return model
 
 
-def plan_cuts(model: nn.Module, slices: dict[ParallelLayer, Slice]) -> dict[nn.Parameter, Cut]:
+def held_slice(module: nn.Module) -> Slice | None:
+    """The slice that a parallel layer, or an adapter's base, holds. None if it is whole."""
+    layer = _layer(module)
+    return layer.slice if isinstance(layer, ParallelLayer) and not layer.slice.whole else None
+
+
+def split_dims(module: nn.Module) -> dict[str, int]:
+    """The axis that a cut divides, for those of the module's own parameters that it divides."""
+    layer = _layer(module)
+    if not isinstance(layer, ParallelLayer):
+        return {}
+    if layer is module:
+        return {"weight": 0, "bias": 0} if layer.split_dim == 0 else {"weight": 1}
+    return {"lora_b": 0} if layer.split_dim == 0 else {"lora_a": 1}
+
+
+def _layer(module: nn.Module) -> nn.Module:
+    return module.base if isinstance(module, Adapted) else module
+
+
+def _plan(model: nn.Module, slices: Mapping[Any, Slice]) -> dict[nn.Parameter, Cut]:
     cuts: dict[nn.Parameter, Cut] = {}
     paths: dict[nn.Parameter, str] = {}
     for prefix, module in model.named_modules():
-        dims: dict[str, int] = {}
-        layer = module.base if isinstance(module, Adapted) else module
-        if isinstance(layer, ParallelLayer) and layer in slices and not slices[layer].whole:
-            dims = _split_dims(module, layer.split_dim, prefix)
+        own: dict[str, Cut] = {}
+        if (part := slices.get(_layer(module))) and not part.whole:
+            own = {name: (dim, part) for name, dim in split_dims(module).items()}
+            if isinstance(module, Adapted):
+                _require_distinct(module, prefix)
         for path, whole in module.named_parameters(prefix, recurse=False, remove_duplicate=False):
-            dim = dims.get(path.rpartition(".")[2])
-            how = None if dim is None else (dim, slices[layer])  # type: ignore[index]
+            how = own.get(path.rpartition(".")[2])
             if cuts.setdefault(whole, how) != how:
                 raise InputError(
                     f"{paths[whole]} and {path} share one Parameter of shape {list(whole.shape)}, "
@@ -133,15 +153,12 @@ def plan_cuts(model: nn.Module, slices: dict[ParallelLayer, Slice]) -> dict[nn.P
     return cuts
 
 
-def _split_dims(module: nn.Module, split_dim: int, path: str) -> dict[str, int]:
-    if not isinstance(module, Adapted):
-        return {"weight": 0, "bias": 0} if split_dim == 0 else {"weight": 1}
-    if len({module.lora_a, module.lora_b, module.base.weight}) < 3:
+def _require_distinct(adapter: Adapted, path: str) -> None:
+    if len({adapter.lora_a, adapter.lora_b, adapter.base.weight}) < 3:
         raise InputError(
             f"{path or 'The adapter'} cannot be cut: A, B and the base must be 3 Parameters, "
             "but some share one. Give each its own."
         )
-    return {"lora_b": 0} if split_dim == 0 else {"lora_a": 1}
 
 
 def _piece(whole: nn.Parameter, dim: int, part: Slice) -> nn.Parameter:

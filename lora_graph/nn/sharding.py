@@ -1,17 +1,18 @@
-"""Cut a whole model over a process group."""
+"""Cut a whole model over a process group, and keep its ranks one model."""
 
+from collections import defaultdict
 from functools import partial
 from itertools import chain
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
 from lora_graph.layout import VocabLayout
 from lora_graph.nn.head import VocabParallelHead
 from lora_graph.nn.lora import LoRALinear
-from lora_graph.nn.parallel import ModuleT, ParallelLayer, cut
+from lora_graph.nn.parallel import ModuleT, cut, held_slice, split_dims
 from lora_graph.nn.slices import Group, Slice, locate
 from lora_graph.nn.vocab import VocabTable, adopt_vocabulary
 
@@ -39,12 +40,36 @@ def shard(model: ModuleT, group: Group = None, *, layout: VocabLayout | None = N
 
 
 @torch.no_grad()
+def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
+    """Clip by the whole model's gradient norm, and return that. Every rank calls this.
+
+    torch's own function sees only this rank's slices, so the replicated parameters would drift.
+    """
+    sliced = _split_parameters(model)
+    squares: dict[Slice | None, Any] = defaultdict(int)
+    for parameter in model.parameters():
+        if (grad := parameter.grad) is not None:
+            wide = torch.promote_types(grad.dtype, torch.float32)
+            squares[sliced.get(parameter)] += torch.linalg.vector_norm(grad, dtype=wide) ** 2
+    total = sum(part.all_reduce(square) if part else square for part, square in squares.items())
+    norm = torch.as_tensor(total).sqrt()
+    nn.utils.clip_grads_with_norm_(model.parameters(), max_norm, norm)
+    return norm
+
+
+def _split_parameters(model: nn.Module) -> dict[Tensor, Slice]:
+    return {
+        parameter: part
+        for module in model.modules()
+        if (part := held_slice(module))
+        for name, parameter in module.named_parameters(recurse=False)
+        if name in split_dims(module)
+    }
+
+
+@torch.no_grad()
 def _share_values(model: nn.Module, ranks: Slice) -> None:
-    sliced = set()
-    for module in model.modules():
-        layer = module.base if isinstance(module, LoRALinear) else module
-        if isinstance(layer, ParallelLayer) and not layer.slice.whole:
-            sliced.update(module.parameters())
+    sliced = _split_parameters(model)
     for tensor in chain(model.parameters(), model.buffers()):
         if tensor not in sliced and not tensor.is_meta:
             tensor.copy_(ranks.broadcast(tensor))
@@ -56,17 +81,13 @@ def _share_randomness(model: nn.Module, ranks: Slice) -> None:
         ranks.share_random_state(device)
     # These share the random state themselves.
     ours = {m.dropout for m in model.modules() if isinstance(m, VocabParallelHead)}
-    ours |= {
-        m.dropout
-        for m in model.modules()
-        if isinstance(m, LoRALinear) and isinstance(m.base, ParallelLayer)
-    }
+    ours |= {m.dropout for m in model.modules() if isinstance(m, LoRALinear) and held_slice(m)}
     for module in model.modules():
         if isinstance(module, _DropoutNd) and module not in ours:
             module.register_forward_pre_hook(partial(_before_dropout, ranks), with_kwargs=True)
 
 
-def _before_dropout(ranks: Slice, dropout: _DropoutNd, args: Any, kwargs: Any) -> None:
+def _before_dropout(ranks: Slice, dropout: _DropoutNd, args: tuple, kwargs: dict) -> None:
     if dropout.training and dropout.p:
-        (x,) = *args, *kwargs.values()
+        x = args[0] if args else kwargs["input"]
         ranks.share_random_state(x.device)

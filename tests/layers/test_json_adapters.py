@@ -175,7 +175,9 @@ def test_a_folder_that_does_not_fit_changes_nothing(model, tmp_path, name):
 
 def test_saving_again_leaves_no_stale_layer(model, tmp_path):
     save_adapter(model, tmp_path / "adapter")
+    (tmp_path / "adapter").chmod(0o700)
     save_adapter(model[:1], tmp_path / "adapter")
+    assert (tmp_path / "adapter").stat().st_mode & 0o777 == 0o700
     assert list(contents(tmp_path)) == [tmp_path / "adapter" / "0.json"]
 
 
@@ -187,7 +189,7 @@ def test_a_folder_with_other_files_is_not_replaced(model, tmp_path, name):
     assert contents(tmp_path) == {tmp_path / name: b"{}"}
 
 
-@pytest.mark.parametrize("fault", ["diverged", "write_text", "rename"])
+@pytest.mark.parametrize("fault", ["diverged", "write_text", "replace"])
 def test_a_failed_save_keeps_the_old_adapter(model, tmp_path, monkeypatch, fault):
     save_adapter(model, tmp_path / "adapter")
     before = contents(tmp_path)
@@ -209,5 +211,7 @@ def test_a_failed_save_keeps_the_old_adapter(model, tmp_path, monkeypatch, fault
 def test_nothing_to_save_or_load(model, tmp_path):
     with pytest.raises(InputError, match="no LoRALinear"):
         save_adapter(nn.Linear(2, 2), tmp_path)
+    with pytest.raises(InputError, match="is not a file"):
+        save_adapter(model[0], tmp_path)
     with pytest.raises(InputError, match="holds no"):
         load_adapter(model, tmp_path)

@@ -30,6 +30,7 @@ from lora_graph.nn import (
     VocabParallelHead,
     VocabParallelLoRAProjection,
     VocabParallelProjection,
+    clip_grad_norm_,
     shard,
     vocab_parallel_argmax,
     vocab_parallel_cross_entropy,
@@ -294,6 +295,8 @@ def test_the_built_in_model(group, trainable):
         whole.requires_grad_()
     piece = shard(copy.deepcopy(whole), group)
     compare(whole, piece, example_inputs()["input_ids"], group)
+    close(clip_grad_norm_(piece, 0.5), nn.utils.clip_grad_norm_(whole.parameters(), 0.5))
+    assert_same_gradients(whole, piece, group)
     assert piece.embedding.weight is piece.head.table.weight
     assert sum(from_all(len(piece.embedding.weight), group)) == 259
 

@@ -31,7 +31,7 @@ def test_scan_and_its_gradients_equal_the_loop(time, count):
     assert_close(*gradients, rtol=1e-11, atol=1e-11)
 
 
-@pytest.mark.parametrize("shape", [(2, 5, 3), (2, 300, 8), (4, 2048, 16)])
+@pytest.mark.parametrize("shape", [(2, 5, 3), (2, 300, 8), (4, 2048, 256)])
 def test_fp32_scan_is_within_a_millionth_of_the_loop(shape):
     a, b, _ = draw(*shape, torch.float32)
     assert_close(gated_scan(a, b), loop(a, b), rtol=0, atol=1e-6)
@@ -41,6 +41,9 @@ def test_finite_differences():
     inputs = [x.requires_grad_() for x in draw(2, 5, 3)]
     for check in (gradcheck, gradgradcheck):
         assert check(gated_scan, inputs) and check(gated_scan, inputs[:2])
+    h, weights = gated_scan(*inputs), torch.randn_like(inputs[0])
+    differentiable = torch.autograd.grad(h, inputs, weights, create_graph=True)
+    assert_close(differentiable, torch.autograd.grad(h, inputs, weights))
     assert gradcheck(rms_norm, (torch.randn(3, 6, dtype=torch.float64, requires_grad=True), 1e-5))
 
 
