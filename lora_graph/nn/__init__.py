@@ -1,5 +1,6 @@
 """LoRA and parallel layers, gated_scan and rms_norm."""
 
+from lora_graph.nn.embedding import VocabParallelEmbedding
 from lora_graph.nn.functional import gated_scan, rms_norm
 from lora_graph.nn.head import VocabParallelHead
 from lora_graph.nn.linear import ColumnParallelLinear, RowParallelLinear
@@ -11,7 +12,7 @@ from lora_graph.nn.logits import (
 from lora_graph.nn.lora import LoRALinear, VocabParallelLoRAProjection
 from lora_graph.nn.parallel import refuse_slices
 from lora_graph.nn.sharding import clip_grad_norm_, shard
-from lora_graph.nn.vocab import VocabParallelEmbedding, VocabParallelProjection
+from lora_graph.nn.vocab import VocabParallelProjection
 
 __all__ = [
     "ColumnParallelLinear",

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from lora_graph.errors import InputError
 from lora_graph.layout import VocabLayout
+from lora_graph.nn.embedding import VocabParallelEmbedding
 from lora_graph.nn.lora import LoRALinear, VocabParallelLoRAProjection, make_dropout
 from lora_graph.nn.slices import Group
-from lora_graph.nn.vocab import VocabParallelEmbedding, VocabParallelProjection, cut_tables
+from lora_graph.nn.vocab import VocabParallelProjection, cut_tables
 
 Projection = VocabParallelProjection | VocabParallelLoRAProjection
 
