@@ -5,15 +5,18 @@ from collections.abc import Mapping
 import numpy as np
 
 from lora_graph.manifest import Manifest
-from lora_graph.verify.limits import LIMITS
 from lora_graph.verify.measure import errors
 from lora_graph.verify.probe import Outputs
 
 
-def differs(manifest: Manifest, actual: np.ndarray, expected: np.ndarray) -> bool:
-    """Whether a value inside the model is further off than rounding on the way would put it."""
-    limits = LIMITS[manifest.precision]
-    return errors([actual], [expected]).rms[0] > max(limits.floor, 5 * limits.rounding)
+@np.errstate(all="ignore")
+def distance(actual: np.ndarray, expected: np.ndarray) -> float:
+    """The rms of each row's relative error, since one token's values may dwarf all the others'."""
+    if actual.shape != expected.shape:
+        return np.inf
+    sizes = np.linalg.norm(expected, axis=1, keepdims=True)
+    sizes += 0.1 * np.median(sizes) + 1e-30
+    return errors([actual / sizes], [expected / sizes]).rms[0]
 
 
 def first_difference(manifest: Manifest, differing: Mapping[str, bool]) -> str:

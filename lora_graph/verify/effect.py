@@ -36,16 +36,17 @@ def judge_folded(verdict: Verdict, main: Comparison, bundle: Bundle) -> None:
     verdict.adapter_slope = slope
 
 
-def judge_kept(verdict: Verdict, kept: Comparison, main: Comparison, name: str) -> None:
+def judge_kept(verdict: Verdict, kept: Comparison, main: Comparison, name: str) -> Verdict:
     """The bundle runs with and without a kept adapter, so its weights' rounding cancels."""
     try:
-        noise = kept.verdict().rms_error or 0.0
+        own = kept.verdict()
     except VerificationError as failure:
         raise VerificationError(f"With the kept adapter {name!r}: {failure}") from failure
     count = len(kept.probes)
     ours, theirs = (kept.actual, main.actual[:count]), (kept.expected, main.expected[:count])
-    slope = _output_slope(ours, theirs, max(noise, SMALLEST_EFFECT))
+    slope = _output_slope(ours, theirs, max(own.rms_error or 0, SMALLEST_EFFECT))
     _judge(verdict, slope, f"The kept adapter {name!r}", KEPT_SLOPE_TOLERANCE, main)
+    return own
 
 
 def _judge(

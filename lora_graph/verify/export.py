@@ -1,5 +1,6 @@
 """Verifies a bundle against its sources: the model in eager torch, with the adapter unmerged."""
 
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -16,8 +17,9 @@ from lora_graph.verify.files import check_collectives, has_router
 from lora_graph.verify.four_bits import FourBits
 from lora_graph.verify.limits import ROUTED_DRAWS, ROUTED_REPLAY_FLOOR
 from lora_graph.verify.probe import Outputs, Probe
-from lora_graph.verify.record import Record, record_file, sketches
+from lora_graph.verify.record import Record, Records, record_file, sketches
 from lora_graph.verify.reference import Eager
+from lora_graph.verify.replay import check_joined
 from lora_graph.verify.stagewise import run_stagewise
 from lora_graph.verify.text import check_text
 
@@ -42,9 +44,7 @@ def verify_from_pins(bundle: Bundle) -> Verdict:
     return _verify(reopen(manifest.model, manifest.adapter), bundle, kept)[0]
 
 
-def _verify(
-    source: Source, bundle: Bundle, kept: Mapping[str, Source]
-) -> tuple[Verdict, dict[str | None, Record]]:
+def _verify(source: Source, bundle: Bundle, kept: Mapping[str, Source]) -> tuple[Verdict, Records]:
     manifest = bundle.manifest
     check_collectives(bundle, range(manifest.ranks))
     notes = check_text(source, bundle)
@@ -52,8 +52,13 @@ def _verify(
     *spare_seeds, last_seed = range(ROUTED_DRAWS if routed and manifest.precision == "fp32" else 1)
     for seed in spare_seeds:
         with suppress(VerificationError):
-            return _compare(source, bundle, kept, routed, seed, notes)
-    return _compare(source, bundle, kept, routed, last_seed, notes)
+            verdict, records = _compare(source, bundle, kept, routed, seed)
+            break
+    else:
+        verdict, records = _compare(source, bundle, kept, routed, last_seed)
+    verdict.notes += notes
+    check_joined(bundle, records)
+    return verdict, records
 
 
 def _compare(
@@ -62,11 +67,10 @@ def _compare(
     kept: Mapping[str, Source],
     routed: bool,
     seed: int,
-    notes: list[str],
-) -> tuple[Verdict, dict[str | None, Record]]:
+) -> tuple[Verdict, Records]:
     manifest = bundle.manifest
     eager = Eager(source, manifest)
-    probes, expected, probe_notes = _expected(eager, seed)
+    probes, expected, notes = _expected(eager, seed)
     few = probes[:KEPT_PROBES]
     runs = [(probe, None) for probe in probes] + [(probe, name) for name in kept for probe in few]
     results = iter(run_stagewise(bundle, runs))
@@ -78,14 +82,13 @@ def _compare(
 
     main = comparison(eager, probes, expected)
     verdict = main.verdict()
-    verdict.notes += probe_notes + notes
+    verdict.notes += notes
     judge_folded(verdict, main, bundle)
-    records: dict[str | None, Record] = {None: _record(main)}
+    records: Records = {None: _record(main, verdict)}
     for name, kept_source in kept.items():
         eager = Eager(kept_source, manifest)
         with_kept = comparison(eager, few, eager.run(few))
-        judge_kept(verdict, with_kept, main, name)
-        records[name] = _record(with_kept)
+        records[name] = _record(with_kept, judge_kept(verdict, with_kept, main, name))
     return verdict, records
 
 
@@ -105,12 +108,12 @@ def _expected(eager: Eager, seed: int) -> tuple[list[Probe], list[Outputs], list
     return probes, eager.run(probes), [note]
 
 
-def _record(comparison: Comparison) -> Record:
+def _record(comparison: Comparison, verdict: Verdict) -> Record:
     manifest, probes = comparison.manifest, comparison.probes
     expected = [sketches(manifest, outputs) for outputs in comparison.expected]
     record = Record(probes, expected, limit=0.0, trail=comparison.results[0].trail)
     error = max(record.errors([sketches(manifest, outputs) for outputs in comparison.actual]))
-    floor = ROUTED_REPLAY_FLOOR if comparison.routed else comparison.limits.floor
-    # Another processor rounds differently, which moves an error of this size only a little.
-    record.limit = max(floor, 0.75 * comparison.margin * error)
+    # Another processor keeps the weights' errors, but rounds other values in its own way.
+    rounding = max(verdict.limit or verdict.rms_limit or 0, ROUTED_REPLAY_FLOOR * comparison.routed)
+    record.limit = math.hypot(1.1 * error, rounding)
     return record

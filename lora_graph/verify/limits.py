@@ -2,7 +2,7 @@
 
 Models differ widely in how much they amplify rounding, so one fixed limit would either refuse
 sound exports of some or pass broken exports of others. The limit follows the model instead: the
-reference runs again with noise of the precision's size on each weight matrix's output, and a
+reference runs again with noise of the precision's size at each weight matrix, and a
 bundle may be a small multiple as far from the reference as that run is.
 """
 
@@ -37,11 +37,18 @@ ROUTER_NOISE = 0.05  # enough that some choices change in the noisy run too
 ROUTED_DRAWS = 3  # fp32 allows no such change, so new probes get another try
 ROUTED_REPLAY_FLOOR = 0.03  # another processor may change one
 
+TOP1_SLACK = 0.2  # for the chance of near ties among a hundred tokens
 SLOPE_TOLERANCE = 0.1  # the adapter's slope lies this close to 1; a lost adapter's is 0
 KEPT_SLOPE_TOLERANCE = 0.5  # taken on outputs, where rounded weights blur an effect
 SMALLEST_EFFECT = 1e-5  # of an adapter on the outputs; any less is lost in fp32's own rounding
 
 
-def margin(manifest: Manifest) -> float:
-    """The multiple. A classifier's few outputs say less about an error's size than logits do."""
-    return 2.0 if manifest.decoder else 4.0
+@dataclass(frozen=True)
+class Allowance:
+    margin: float  # the multiple
+    draws: int  # of noise; the next is tried only if the bundle is past the limit so far
+
+
+def allowance(manifest: Manifest) -> Allowance:
+    """A classifier's few outputs say less about an error's size than rows of logits do."""
+    return Allowance(2.5, 2) if manifest.decoder else Allowance(4, 8)

@@ -1,39 +1,25 @@
 """Compares a bundle's all-reduces with the reference's modules, to say where it goes wrong."""
 
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from lora_graph.verify.blame import differs
+from lora_graph.verify.blame import distance
+from lora_graph.verify.limits import LIMITS
 from lora_graph.verify.probe import Outputs, Probe
-from lora_graph.verify.reference import Eager, hooked
+from lora_graph.verify.reference import Eager
 from lora_graph.verify.sketch import sketch
 from lora_graph.verify.stagewise import TRAIL_BUCKETS
 from lora_graph.weights.read import read
 
 
-def differing_sums(eager: Eager, probe: Probe, trail: Outputs) -> dict[str, bool]:
-    """Whether each all-reduce of a linear or a table differs, by the all-reduce's output."""
-    manifest = eager.manifest
-    sums = [c for c in manifest.collectives if c.output in trail and c.shape]
-    seen = _module_outputs(eager, probe, {c.shape[-1] for c in sums})
-    differing = {}
-    for collective in sums:
-        actual, own = trail[collective.output], seen.get(collective.module)
-        if own is None or own.shape != actual.shape or not _is_matrix(eager, collective.module):
-            continue
-        # One all-reduce may serve two branches that the model adds up.
-        others = [value for value in seen.values() if value.shape == own.shape]
-        explanations = [own, *others, *(own + other for other in others if other is not own)]
-        differing[collective.output] = all(differs(manifest, actual, e) for e in explanations)
-    return differing
-
-
-def _module_outputs(eager: Eager, probe: Probe, widths: set[int | str]) -> Outputs:
-    """A sketch of each module's output less its bias, where that has one of the `widths`."""
+def module_outputs(eager: Eager, probe: Probe) -> Outputs:
+    """A sketch of each module's output less its bias, where it is as wide as an all-reduce."""
     seen: Outputs = {}
+    widths = {c.shape[-1] for c in eager.manifest.collectives if c.shape}
     tokens = next(iter(probe.inputs.values())).shape
 
     def note(path: str, module: Any, inputs: Any, output: Any) -> None:
@@ -47,10 +33,30 @@ def _module_outputs(eager: Eager, probe: Probe, widths: set[int | str]) -> Outpu
         rows = probe.compared(value)
         seen.setdefault(path, sketch(rows - _bias(eager, path, rows.shape[1]), TRAIL_BUCKETS))
 
-    modules = eager.reference.module.named_modules()
-    with hooked({module: partial(note, path) for path, module in modules}):
+    with ExitStack() as hooks:
+        for path, module in eager.reference.module.named_modules():
+            hooks.enter_context(module.register_forward_hook(partial(note, path)))
         eager.run([probe])
     return seen
+
+
+def differing_sums(
+    eager: Eager, trail: Outputs, seen: Outputs, noise: dict[str, float]
+) -> dict[str, bool]:
+    """Whether each all-reduce of a linear or a table is further off than its module's `noise`."""
+    floor = LIMITS[eager.manifest.precision].floor / 3
+    differing = {}
+    for collective in eager.manifest.collectives:
+        actual, own = trail.get(collective.output), seen.get(collective.module)
+        if actual is None or own is None or not _is_matrix(eager, collective.module):
+            continue
+        if own.shape == actual.shape:
+            limit = max(floor, 2 * noise.get(collective.module, 0))
+            # One all-reduce may serve two branches that the model adds up.
+            others = [value for value in seen.values() if value.shape == own.shape]
+            explanations = [own, *others, *(own + other for other in others if other is not own)]
+            differing[collective.output] = all(distance(actual, e) > limit for e in explanations)
+    return differing
 
 
 def _own(eager: Eager, path: str, name: str) -> Any:

@@ -70,6 +70,9 @@ class Record:
         return cls(probes, expected, header["limit"], under("trail/"))
 
 
+Records = dict[str | None, Record]  # by the kept adapter, if any, that the probes run with
+
+
 def record_file(manifest: Manifest, adapter: str | None = None) -> str:
     """A kept adapter has a record of its own, so that replacing it leaves the others alone."""
     if adapter is None:

@@ -6,17 +6,20 @@ from os import PathLike
 import numpy as np
 from pydantic import BaseModel
 
-from lora_graph.errors import InputError, VerificationError
+from lora_graph.errors import InputError, RankError, VerificationError
 from lora_graph.manifest import Manifest, Verdict, rank_folder
 from lora_graph.runtime import Model, load
 from lora_graph.runtime.bundle import Bundle
 from lora_graph.runtime.transport import open_transport
-from lora_graph.verify.blame import differs, first_difference, wrong_ranks
+from lora_graph.verify.blame import distance, first_difference, wrong_ranks
 from lora_graph.verify.files import check_checksums, check_collectives
+from lora_graph.verify.limits import LIMITS
 from lora_graph.verify.probe import Outputs, Probe
-from lora_graph.verify.record import BUCKETS, Record, record_file, sketches
+from lora_graph.verify.record import BUCKETS, Record, Records, record_file, sketches
 from lora_graph.verify.sketch import run_length
 from lora_graph.verify.stagewise import Result, run_stagewise
+
+JOINED_BYTES = 800_000_000  # loaded, weights take up to twice their size
 
 
 class Replay(BaseModel):
@@ -50,7 +53,7 @@ def verify_bundle(folder: str | PathLike[str], transport: str = "local") -> Repl
         with load(folder, transport) as model:
             if manifest.verdict is None:
                 raise _needs_sources(folder, "MPI ranks do not load them")
-            return _replay_loaded(model, every_rank, probes=None)
+            return _replay_loaded(model, _records(bundle), every_rank, probes=None)
     if ranks != every_rank:
         note = (
             f"No probe was run: this host has {len(ranks)} of the {manifest.ranks} ranks. To run "
@@ -69,7 +72,22 @@ def verify_bundle(folder: str | PathLike[str], transport: str = "local") -> Repl
     runs = [(probe, adapter) for adapter, record in records.items() for probe in record.probes]
     results = iter(run_stagewise(bundle, runs))
     by_adapter = {name: [next(results) for _ in record.probes] for name, record in records.items()}
-    return _judge(manifest, records, by_adapter, ranks)
+    replay = _judge(manifest, records, by_adapter, ranks)
+    check_joined(bundle, records)
+    return replay
+
+
+def check_joined(bundle: Bundle, records: Records) -> None:
+    """Replay one probe through `load`, which joins the stages and so holds all the weights."""
+    if sum(shard.weights_size for shard in bundle.manifest.shards) > JOINED_BYTES:
+        return
+    try:
+        with load(bundle.path) as model:
+            _replay_loaded(model, records, [], probes=1)
+    except (InputError, RankError) as error:
+        raise VerificationError(
+            f"The bundle's stages run alone, but not joined: {error}"
+        ) from error
 
 
 def check_loaded(model: Model) -> bool:
@@ -78,17 +96,16 @@ def check_loaded(model: Model) -> bool:
     Raises VerificationError if it does. Returns False if the bundle stores no probes.
     """
     if model.manifest.verdict is not None:
-        _replay_loaded(model, [], probes=1)
+        _replay_loaded(model, _records(model.bundle), [], probes=1)
     return model.manifest.verdict is not None
 
 
-def _records(bundle: Bundle) -> dict[str | None, Record]:
+def _records(bundle: Bundle) -> Records:
     adapters = [None, *bundle.manifest.kept_adapters]
     return {a: Record.read(bundle.path / record_file(bundle.manifest, a)) for a in adapters}
 
 
-def _replay_loaded(model: Model, ranks: list[int], probes: int | None) -> Replay:
-    records = _records(model.bundle)
+def _replay_loaded(model: Model, records: Records, ranks: list[int], probes: int | None) -> Replay:
     results = {
         adapter: [Result(_run_loaded(model, probe, adapter)) for probe in record.probes[:probes]]
         for adapter, record in records.items()
@@ -109,7 +126,7 @@ def _run_loaded(model: Model, probe: Probe, adapter: str | None) -> Outputs:
 
 def _judge(
     manifest: Manifest,
-    records: dict[str | None, Record],
+    records: Records,
     results: dict[str | None, list[Result]],
     ranks: list[int],
 ) -> Replay:
@@ -143,7 +160,8 @@ def _blame(
     remedy = "Run `lora-graph verify` on this host, and on the one that exported."
     if trail := results[0].trail:
         shared = trail.keys() & record.trail.keys()
-        differing = {name: differs(manifest, trail[name], record.trail[name]) for name in shared}
+        limit = LIMITS[manifest.precision].floor
+        differing = {name: distance(trail[name], record.trail[name]) > limit for name in shared}
         remedy = first_difference(manifest, differing) if index == 0 else ""
     run = run_length(manifest.vocab_layout.vocab_size, BUCKETS) if manifest.vocab_layout else 1
     return remedy + wrong_ranks(manifest, actual[index], record.expected[index], run)

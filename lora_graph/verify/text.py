@@ -34,8 +34,10 @@ def check_text(source: Source, bundle: Bundle) -> list[str]:
         return []
 
     ours = Tokenizer(bundle)
+    # transformers warns of a text that is longer than the model takes.
+    quiet = {"verbose": False} if callable(theirs) else {}
     for text in [*TEXTS, " and ".join(map(str, theirs.special_tokens_map.values()))]:
-        _compare(ours.encode(text), theirs.encode(text), f"the text {text[:40]!r}")
+        _compare(ours.encode(text), theirs.encode(text, **quiet), f"the text {text[:40]!r}")
     if not (theirs.chat_template and hasattr(theirs, "apply_chat_template")):
         return []
     checked = [_check_chat(ours, theirs, chat) for chat in CHATS]
