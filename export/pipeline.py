@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from lora_graph.passes import Pass
 
 Location = str | os.PathLike[str]
+Axes = Mapping[str, Sequence[int]] | None
 
 
 def compile(
@@ -37,6 +38,7 @@ def compile(
     verify: bool = True,
     keep_adapters: Mapping[str, Location] | None = None,
     tokenizer: Any = None,
+    dynamic_axes: Axes = None,
     dry_run: bool = False,
     passes: Sequence[Pass] | None = None,
     check_passes: bool = False,
@@ -45,6 +47,9 @@ def compile(
 
     `model` is a hub id, a folder, a transformers model, a PeftModel, any other module with its
     `example_inputs`, or None for the built-in model. It is never changed.
+
+    The first two axes of each input are dynamic where the model allows; `dynamic_axes` names
+    others for an input, as in `{"audio": [0, 2]}`.
 
     `dry_run` returns the plan, and reads no weight and writes no file. `passes` replaces
     `lora_graph.passes.PASSES`. `check_passes` runs the program in torch after every pass, and
@@ -58,11 +63,11 @@ def compile(
     from lora_graph.export.bundle import publish
     from lora_graph.export.draft import draft_manifest
     from lora_graph.export.lowering.model import lower
-    from lora_graph.export.running import run_passes
+    from lora_graph.export.running import pass_name, run_passes
     from lora_graph.passes import PASSES
 
     passes = PASSES if passes is None else passes
-    program = _trace(source, ranks, widths, precision)
+    program = _trace(source, ranks, widths, precision, dynamic_axes)
     program = run_passes(program, passes, source.examples if check_passes else None)
     lowered = lower(program)
     manifest = draft_manifest(program, lowered, source)
@@ -76,7 +81,9 @@ def compile(
         source,
         kept=kept,
         verify=verify,
-        custom_passes=_departures(passes, PASSES),
+        custom_passes=[
+            pass_name(one) for one in (*passes, *PASSES) if (one in passes) != (one in PASSES)
+        ],
     )
 
 
@@ -88,25 +95,22 @@ def trace(
     adapter: Location | None = None,
     precision: Precision = "fp32",
     vocab_layout: Layout = None,
+    dynamic_axes: Axes = None,
 ) -> fx.GraphModule:
     """The program that `compile` gives its first pass. Later passes read the options from it."""
     widths = check_options(ranks, precision, vocab_layout)
-    return _trace(open_source(model, example_inputs, adapter), ranks, widths, precision)
+    return _trace(
+        open_source(model, example_inputs, adapter), ranks, widths, precision, dynamic_axes
+    )
 
 
 def _trace(
-    source: Source, ranks: int, widths: Sequence[int] | None, precision: Precision
+    source: Source, ranks: int, widths: Sequence[int] | None, precision: Precision, axes: Axes
 ) -> fx.GraphModule:
     from lora_graph.graph.program import facts
     from lora_graph.models.traceable import trace_source
 
-    program = trace_source(source)
+    program = trace_source(source, axes)
     known = facts(program)
     known.ranks, known.vocab_widths, known.precision = int(ranks), widths, precision
     return program
-
-
-def _departures(passes: Sequence[Pass], ours: Sequence[Pass]) -> list[str]:
-    """The names of the passes that were added to ours, or left out."""
-    changed = [one for one in (*passes, *ours) if (one in passes) != (one in ours)]
-    return [getattr(one, "__name__", type(one).__name__) for one in changed]

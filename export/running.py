@@ -2,41 +2,55 @@
 
 from collections.abc import Mapping, Sequence
 
-import torch
 from torch import Tensor, fx
 
 from lora_graph.errors import InputError, VerificationError
-from lora_graph.graph.execute import execute
-from lora_graph.graph.program import tidy
-from lora_graph.passes import Pass
+from lora_graph.graph.builder import infer_values
+from lora_graph.graph.execute import difference, execute
+from lora_graph.graph.program import facts, tidy
+from lora_graph.passes import PASSES, Pass, quantise
+from lora_graph.phrases import summary
 from lora_graph.progress import progress
-
-_LIMIT = 1e-4  # of the largest value
 
 
 def run_passes(
     program: fx.GraphModule, passes: Sequence[Pass], examples: Mapping[str, Tensor] | None = None
 ) -> fx.GraphModule:
     """With `examples`, every pass must keep the program's outputs on them."""
-    expected = None if examples is None else execute(program, **examples)
+    known = facts(program)
+    expected = examples and execute(program, **examples)
     for one in progress("Compiling", passes):
-        name = getattr(one, "__name__", type(one).__name__)
         program = one(program)
-        if not isinstance(program, fx.GraphModule):
-            raise InputError(f"The pass {name} returned {program!r}. A pass returns its program.")
-        if examples is not None and expected is not None and name != "quantise":
-            _check(name, tidy(program), examples, expected)
+        if one not in PASSES:
+            if not isinstance(program, fx.GraphModule):
+                raise InputError(
+                    f"The pass {pass_name(one)} returned {program!r}. A pass returns its program."
+                )
+            # It may have used fx alone, and built a new module, or nodes with no fake values.
+            program.meta["facts"] = known
+            infer_values(tidy(program))
+        # Rounding is meant to change the numbers; the bundle's verification judges it.
+        if examples and expected and (one is not quantise or known.precision == "fp32"):
+            _check(pass_name(one), program, examples, expected)
     return program
 
 
+def pass_name(one: Pass) -> str:
+    return getattr(one, "__name__", type(one).__name__)
+
+
 def _check(
-    name: str, program: fx.GraphModule, examples: Mapping[str, Tensor], expected: dict[str, Tensor]
+    name: str,
+    program: fx.GraphModule,
+    examples: Mapping[str, Tensor],
+    expected: Mapping[str, Tensor],
 ) -> None:
     try:
         results = execute(program, **examples)
-        for output, wanted in expected.items():
-            scale = float(wanted.double().nan_to_num(0, 0, 0).abs().max())
-            torch.testing.assert_close(results[output], wanted, rtol=0, atol=_LIMIT * scale)
     except Exception as error:
-        cause = " ".join(str(error).split())
-        raise VerificationError(f"The pass {name} broke the program: {cause}") from error
+        raise VerificationError(
+            f"After the pass {name}, the program fails: {summary(error)}."
+        ) from error
+    for output, wanted in expected.items():
+        if problem := difference(results[output], wanted):
+            raise VerificationError(f"The pass {name} changed the output {output}: {problem}.")

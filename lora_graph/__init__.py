@@ -11,8 +11,10 @@ from lora_graph.errors import InputError, LoraGraphError, RankError, Verificatio
 from lora_graph.layout import VocabLayout
 
 if TYPE_CHECKING:
-    from lora_graph.export.pipeline import compile
+    from lora_graph.export.lowering.emitter import lowering
+    from lora_graph.export.pipeline import compile, trace
     from lora_graph.export.refit import refit
+    from lora_graph.graph.execute import describe, execute
 
 __all__ = [
     "InputError",
@@ -21,11 +23,22 @@ __all__ = [
     "VerificationError",
     "VocabLayout",
     "compile",
+    "describe",
+    "execute",
+    "lowering",
     "refit",
+    "trace",
 ]
 
 # A serving host has no torch, so these are imported on first use.
-_LAZY = {"compile": "lora_graph.export.pipeline", "refit": "lora_graph.export.refit"}
+_LAZY = {
+    "compile": "lora_graph.export.pipeline",
+    "describe": "lora_graph.graph.execute",
+    "execute": "lora_graph.graph.execute",
+    "lowering": "lora_graph.export.lowering.emitter",
+    "refit": "lora_graph.export.refit",
+    "trace": "lora_graph.export.pipeline",
+}
 _SUBPACKAGES = {"adapters", "nn", "passes", "runtime"}
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,10 +17,12 @@ from lora_graph.graph.trace import trace_module
 from lora_graph.models.source import Source
 
 
-def trace_source(source: Source) -> fx.GraphModule:
+def trace_source(source: Source, axes: Mapping[str, Sequence[int]] | None = None) -> fx.GraphModule:
     _use_our_interfaces(source)
     call = _causal_call(source) if source.causal_lm else _plain_call(source)
-    program = trace_module(source.module, call, source.examples, source.weights, source.updates)
+    program = trace_module(
+        source.module, call, source.examples, axes or {}, source.weights, source.updates
+    )
     facts(program).causal_lm = source.causal_lm
     return program
 

@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 from torch import fx
 
+from lora_graph.graph.builder import Builder
+from lora_graph.graph.program import calls, facts, name_of, rank_programs, recipe_of, shape_of, tidy
 from lora_graph.passes.add_state import add_state
 from lora_graph.passes.bound_inputs import bound_inputs
 from lora_graph.passes.canonicalise import canonicalise
@@ -18,9 +20,27 @@ from lora_graph.passes.match_norms import match_norms
 from lora_graph.passes.match_rotary import match_rotary
 from lora_graph.passes.place import place
 from lora_graph.passes.quantise import quantise
+from lora_graph.passes.rules import elementwise, keeping_whole
 from lora_graph.passes.select_logits import select_logits
 from lora_graph.passes.simplify import simplify
 from lora_graph.passes.split import split
+from lora_graph.passes.units import sharding_rule
+
+__all__ = [
+    "PASSES",
+    "Builder",
+    "Pass",
+    "calls",
+    "elementwise",
+    "facts",
+    "keeping_whole",
+    "name_of",
+    "rank_programs",
+    "recipe_of",
+    "shape_of",
+    "sharding_rule",
+    "tidy",
+]
 
 Pass = Callable[[fx.GraphModule], fx.GraphModule]
 

@@ -72,6 +72,7 @@ class _Step:
             elif not self.time.is_tokenwise(node):
                 self.mixers.append(node)
         self.top = Builder(self.wanted.next)
+        self.layer = 0  # counts the ops that have a state
         self.ragged = True
         self.switches: set[int] = set()
 
@@ -100,6 +101,7 @@ class _Step:
         for node, rewriter in [(node, self.rewriter(node)) for node in self.mixers]:
             if new := rewriter(Builder(node), node):
                 node.replace_all_uses_with(new)
+            self.layer += node.target in (ops.attention, ops.gated_scan)
 
     @cached_property
     def places(self) -> fx.Node:
@@ -160,8 +162,7 @@ class _Step:
         qkv = [_resize_heads(build, x, old, padded) for x, old in sizes]
         shape = [heads, build.new_axis("capacity"), padded]
         pasts = [
-            self._new_state(build, f"{name}_{len(outputs(self.program))}", shape)
-            for name in ("keys", "values")
+            self._new_state(build, f"{name}_{self.layer}", shape) for name in ("keys", "values")
         ]
         step = build.call(
             ops.cached_attention, *qkv, *pasts, *self.lengths, sinks, padded, scale, softcap, window
@@ -173,7 +174,7 @@ class _Step:
 
     def _carry_scan(self, build: Builder, node: fx.Node) -> fx.Node:
         batch, _, channels = shape_of(node)
-        past = self._new_state(build, f"state_{len(outputs(self.program))}", [channels])
+        past = self._new_state(build, f"state_{self.layer}", [channels])
         states = build.call(ops.gated_scan, *args(node)[:2], past)
         last = build.call(ops.take_tokens, states, self.last_places)
         self._carry(past, build.reshape(last, (batch, channels)), "replaced")

@@ -131,6 +131,8 @@ def _respell_indexing(build: Builder, node: fx.Node) -> fx.Node | None:
                 build, build.reshape(x, (*before, 1, *after)), (*before, times, *after)
             )
             return spread and build.reshape(spread, shape)
+        case aten.pad.default, x, padding, "constant", fill:
+            return build.call(aten.constant_pad_nd.default, x, padding, fill or 0)
         case aten.mul.Tensor | aten.div.Tensor, x, 1 if dtype_of(x) == dtype_of(node):
             return x
     return None

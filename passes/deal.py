@@ -19,7 +19,7 @@ class Deal:
 
     def __init__(self, units: Units, made: Iterable[Labels], ranks: int) -> None:
         self.units, self.ranks = units, ranks
-        self._arrays = list({id(x): x for x in (*made, *units.cuts.values())}.values())
+        self._arrays = list({id(x): x for x in (*made, *units.invented)}.values())
         self._turn = 0
         while self._join_grids() or self._join_tangled_groups():
             pass

@@ -13,12 +13,13 @@ from torch import fx
 from lora_graph.graph import ops
 from lora_graph.graph.builder import Builder
 from lora_graph.graph.placements import Partial, Placement, Replicate, Split
-from lora_graph.graph.program import args, tidy
+from lora_graph.graph.program import args, require, tidy
 
 aten = torch.ops.aten
 
 
 def insert_collectives(program: fx.GraphModule) -> fx.GraphModule:
+    require(program, "needs", by="place", then="insert_collectives")
     whole: dict[fx.Node, fx.Node] = {}
     shares: dict[tuple[fx.Node, Placement], fx.Node] = {}
     for node in list(program.graph.nodes):
@@ -34,6 +35,8 @@ def insert_collectives(program: fx.GraphModule) -> fx.GraphModule:
                     shares[new, needed] = _placed(build.call(ops.take_share, new), needed)
                 new = shares[new, needed]
             node.replace_input_with(x, new)
+    for node in program.graph.nodes:
+        node.meta["settled"] = True
     return tidy(program)
 
 

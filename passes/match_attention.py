@@ -8,7 +8,7 @@ from torch import fx
 
 from lora_graph.graph import ops
 from lora_graph.graph.builder import Builder, is_buildable
-from lora_graph.graph.program import args, calls, shape_of, tidy, unpack
+from lora_graph.graph.program import args, calls, dtype_of, shape_of, tidy, unpack
 
 aten = torch.ops.aten
 
@@ -32,9 +32,6 @@ def _replace_sdpa(node: fx.Node) -> None:
     static = all(isinstance(x, int) for x in (heads, size, keys[1], values[3]))
     if not static or keys[:3] != values[:3] or keys[0] != batch or heads % keys[1]:
         return
-    # torch gives zeros for a row that a mask hides whole, and ONNX Runtime does not.
-    if mask is not None:
-        return
     build = Builder(node)
     packed = [
         build.reshape(build.permute(x, (0, 2, 1, 3)), (shape[0], shape[2], shape[1] * shape[3]))
@@ -42,7 +39,21 @@ def _replace_sdpa(node: fx.Node) -> None:
     ]
     scale = node.kwargs.get("scale")
     scale = size**-0.5 if scale is None else scale
-    result = build.call(ops.attention, *packed, None, None, size, scale, 0.0, causal, 0)
-    build.replace(
-        build.permute(build.reshape(result, (batch, seq, heads, values[3])), (0, 2, 1, 3))
-    )
+    additive, sees_any = _finite_mask(build, mask) if mask else (None, None)
+    result = build.call(ops.attention, *packed, additive, None, size, scale, 0.0, causal, 0)
+    result = build.permute(build.reshape(result, (batch, seq, heads, values[3])), (0, 2, 1, 3))
+    # torch gives zeros for a query from which the mask hides every key.
+    build.replace(build.call(aten.mul.Tensor, result, sees_any) if sees_any else result)
+
+
+def _finite_mask(build: Builder, mask: fx.Node) -> tuple[fx.Node, fx.Node]:
+    """The mask as an additive one with four axes, and whether each query sees any key."""
+    mask = build.reshape(mask, (1,) * (4 - len(shape_of(mask))) + shape_of(mask))
+    lowest = torch.finfo(torch.float32).min
+    if dtype_of(mask) == torch.bool:
+        visible = build.cast(mask, torch.float32)
+        additive = build.call(aten.mul.Tensor, build.call(aten.rsub.Scalar, visible, 1.0), lowest)
+    else:
+        visible = build.cast(build.call(aten.gt.Scalar, mask, -torch.inf), torch.float32)
+        additive = build.call(aten.clamp_min.default, mask, lowest)
+    return additive, build.call(aten.amax.default, visible, [3], True)

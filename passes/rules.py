@@ -1,6 +1,7 @@
 """How units pass through each kind of op. An op with no rule gets its inputs whole."""
 
 from functools import reduce
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -77,7 +78,7 @@ def _axis_groups(
     ends = [(old[total], new[total]) for total in old if total in new]
     if ends[-1] != (len(before), len(after)):
         return None
-    return [(range(a, c), range(b, d)) for (a, b), (c, d) in zip(ends, ends[1:], strict=False)]
+    return [(range(a, c), range(b, d)) for (a, b), (c, d) in pairwise(ends)]
 
 
 @sharding_rule(aten.slice.Tensor)

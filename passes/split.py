@@ -14,7 +14,16 @@ from lora_graph.graph import ops
 from lora_graph.graph.builder import Builder
 from lora_graph.graph.execute import join_ranks
 from lora_graph.graph.placements import Partial, Split
-from lora_graph.graph.program import facts, name_of, new_program, recipe_of, shape_of, tidy, unpack
+from lora_graph.graph.program import (
+    facts,
+    name_of,
+    new_program,
+    recipe_of,
+    require,
+    shape_of,
+    tidy,
+    unpack,
+)
 from lora_graph.weights.recipes import ZEROS, Values, runs_of, select
 
 aten = torch.ops.aten
@@ -23,6 +32,7 @@ _MOST_SLICES = 16  # beyond this, one gather by index beats slicing and joining
 
 
 def split(program: fx.GraphModule) -> fx.GraphModule:
+    require(program, "settled", by="insert_collectives", then="split")
     ranks = [_Rank(program, rank).program for rank in range(facts(program).ranks)]
     return join_ranks(program, ranks)
 

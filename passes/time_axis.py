@@ -25,6 +25,7 @@ _SHAPED = {
 }
 _ON_LEADING_AXES = {
     *(aten.permute.default, aten.one_hot.default, operator.getitem),
+    *(aten.polar.default, aten.view_as_complex.default, aten.view_as_real.default),
     *(ops.rotary, ops.all_reduce),
 }
 
@@ -73,6 +74,8 @@ class TimeAxis:
         dims = [args(node)[1]] if node.target is ops.all_gather else mixed_dims(node)
         if dims is not None:
             operands = [x for x in node.all_input_nodes if len(shape_of(x)) == len(shape_of(first))]
+            if packet(node) in (aten.gather, aten.index_select):
+                operands = [first]  # each index picks its own value
             return not any(self.token_dims(x) & set(dims) for x in operands)
         if node.target in (aten.linear.default, ops.expert_linear):
             return not self.token_dims(args(node)[1])

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from torch import fx
 
+from lora_graph.graph.kinds import op_of
 from lora_graph.graph.program import shape_of
 
 Labels = np.ndarray
@@ -27,7 +28,7 @@ def sharding_rule(*targets: Any) -> Callable[[Rule], Rule]:
     """
 
     def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(targets, rule))
+        RULES.update(dict.fromkeys(map(op_of, targets), rule))
         return rule
 
     return register
@@ -42,6 +43,7 @@ class Units:
         self.cuts: dict[tuple[fx.Node, fx.Node], Labels] = {}
         # Of each grouped attention: the unit of each query head, and of the KV head that it reads.
         self.groups: list[tuple[Labels, Labels]] = []
+        self.invented: list[Labels] = []  # the cuts whose labels no other tensor has
         self._parent = np.arange(1 << 12)
         self._count = 0
 
@@ -55,9 +57,8 @@ class Units:
     def fresh(self, shape: Sequence[int]) -> Labels:
         start, self._count = self._count, self._count + int(np.prod(shape))
         if self._count > len(self._parent):
-            self._parent = np.concatenate(
-                [self._parent, np.arange(len(self._parent), 2 * self._count)]
-            )
+            self.invented: list[Labels] = []  # the cuts whose labels no other tensor has
+        self._parent = np.concatenate([self._parent, np.arange(len(self._parent), 2 * self._count)])
         return np.arange(start, self._count).reshape(shape)
 
     def find(self, labels: Labels) -> Labels:
@@ -106,6 +107,7 @@ class Units:
             shape = [1] * len(shape_of(operand))
             shape[dim] = shape_of(operand)[dim]
             self.cuts[node, operand] = self.fresh(shape)
+            self.invented.append(self.cuts[node, operand])
         return self.cuts[node, operand]
 
 

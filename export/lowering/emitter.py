@@ -10,6 +10,7 @@ import torch
 from onnx import helper, numpy_helper
 from torch import fx
 
+from lora_graph.graph.kinds import op_of
 from lora_graph.graph.program import name_of, recipe_of
 from lora_graph.weights.recipes import Recipe
 from lora_graph.weights.storage import Part, parts
@@ -27,7 +28,7 @@ def lowering(*targets: Any) -> Callable[[Lowering], Lowering]:
     """Register `lower(node, emit)` as the ONNX translation of ops."""
 
     def register(lower: Lowering) -> Lowering:
-        LOWERINGS.update(dict.fromkeys(targets, lower))
+        LOWERINGS.update(dict.fromkeys(map(op_of, targets), lower))
         return lower
 
     return register

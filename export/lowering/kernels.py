@@ -36,6 +36,15 @@ def reshape(node: fx.Node, emit: Emitter) -> str | None:
     return emit.op("Reshape", x, ints(*sizes))
 
 
+@lowering(aten.slice.Tensor)
+def slice_(node: fx.Node, emit: Emitter) -> str | None:
+    """One node for fixed bounds, where torch's translation takes thirteen."""
+    x, dim, start, stop, step = args(node)
+    if not all(isinstance(bound, int) for bound in (start, stop, step)):
+        return None
+    return emit.op("Slice", x, ints(start), ints(stop), ints(dim % len(shape_of(x))), ints(step))
+
+
 @lowering(aten.split_with_sizes.default)
 def split(node: fx.Node, emit: Emitter) -> list[str] | None:
     x, sizes, dim = args(node)

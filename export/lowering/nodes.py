@@ -12,6 +12,7 @@ from lora_graph.errors import InputError
 from lora_graph.export.lowering import kernels, products, torchlib  # noqa: F401  (they register)
 from lora_graph.export.lowering.emitter import LOWERINGS, Emitter
 from lora_graph.graph.builder import all_arguments, signature
+from lora_graph.graph.kinds import packet
 from lora_graph.graph.ops import BODIES
 from lora_graph.graph.program import Facts, recipe_of
 
@@ -28,7 +29,7 @@ class NodeLowerer:
     def lower(self, node: fx.Node, emit: Emitter, depth: int = 0) -> None:
         if recipe_of(node):
             return  # stored when something reads it
-        own = LOWERINGS.get(node.target)
+        own = LOWERINGS.get(node.target) or LOWERINGS.get(packet(node))
         result = own and own(node, emit)
         if result is None:
             key = node.target, signature(node.args), signature(node.kwargs)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import sympy
@@ -10,7 +11,7 @@ import torch
 from lora_graph.errors import InputError
 from lora_graph.graph.program import dim_of
 
-_AXIS_NAMES = ("batch", "seq")
+_AXIS_NAMES = {0: "batch", 1: "seq"}
 _TRIAL_SIZES = (2, 3, 4, 5, 7, 8, 12, 16, 33, 64, 129, 1000, 1024)
 _UNBOUNDED = 1 << 30  # torch's own guards keep sizes within an int32 or int64
 
@@ -18,7 +19,8 @@ _UNBOUNDED = 1 << 30  # torch's own guards keep sizes within an int32 or int64
 def name_axes(inputs: Iterable[torch.Tensor]) -> dict[sympy.Symbol, str]:
     names: dict[sympy.Symbol, str] = {}
     for tensor in inputs:
-        for size, name in zip(tensor.shape, _AXIS_NAMES, strict=False):
+        for dim, size in enumerate(tensor.shape):
+            name = _AXIS_NAMES.get(dim, f"axis{dim}")
             for symbol in getattr(dim_of(size), "free_symbols", ()):
                 taken = sum(other.startswith(name) for other in names.values())
                 names.setdefault(symbol, f"{name}_{taken}" if taken else name)
@@ -28,10 +30,8 @@ def name_axes(inputs: Iterable[torch.Tensor]) -> dict[sympy.Symbol, str]:
 def size_limits(env: Any, axes: dict[sympy.Symbol, str]) -> tuple[dict[str, int], dict[str, int]]:
     """The least and greatest sizes by axis. Refuses a graph that holds for only some between."""
     ranges = {symbol: env.var_to_range[symbol] for symbol in axes}
-    conditions = {guard.expr for guard in env.guards}
-    conditions |= {
-        check.expr for checks in env.deferred_runtime_asserts.values() for check in checks
-    }
+    checks = [check.expr for checks in env.deferred_runtime_asserts.values() for check in checks]
+    conditions = {*checks, *(guard.expr for guard in env.guards if not _is_about_layout(guard))}
     for condition in map(env.replace, conditions):
         symbols = list(condition.free_symbols)
         if not symbols or not set(symbols) <= set(axes):
@@ -48,3 +48,10 @@ def size_limits(env: Any, axes: dict[sympy.Symbol, str]) -> tuple[dict[str, int]
     least = {axes[s]: int(bounds.lower) for s, bounds in ranges.items() if bounds.lower > 2}
     most = {axes[s]: int(bounds.upper) for s, bounds in ranges.items() if bounds.upper < _UNBOUNDED}
     return least, most
+
+
+def _is_about_layout(guard: Any) -> bool:
+    """torch's own code compares sizes and strides to choose between a view and a copy."""
+    place = guard.sloc.framework_loc
+    in_torch = Path(getattr(place, "filename", "")).is_relative_to(Path(torch.__file__).parent)
+    return in_torch and isinstance(guard.expr, sympy.Ne)

@@ -13,7 +13,17 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-from lora_graph.graph.program import Dim, Weight, facts, inputs, recipe_of, shape_of
+from lora_graph.errors import InputError
+from lora_graph.graph.program import (
+    Dim,
+    Facts,
+    Weight,
+    facts,
+    inputs,
+    rank_programs,
+    recipe_of,
+    shape_of,
+)
 from lora_graph.weights.recipes import Recipe
 
 aten = torch.ops.aten
@@ -34,14 +44,7 @@ class Builder:
 
     def call(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
         args, kwargs = all_arguments(op, args, kwargs)
-        # Blocks repeat, so nearly every call has been inferred before.
-        key = (op, signature(args), signature(kwargs))
-        if key not in self.facts.inferred:
-            values, named = fx.map_arg((args, kwargs), lambda node: node.meta["val"])
-            # Without the Python dispatcher, some C++ kernels would fix the dynamic sizes.
-            with self.facts.fake_mode, enable_python_dispatcher():
-                self.facts.inferred[key] = op(*values, **named)
-        return self._insert("call_function", op, args, kwargs, self.facts.inferred[key])
+        return self._insert("call_function", op, args, kwargs, _infer(self.facts, op, args, kwargs))
 
     def replace(self, new: fx.Node) -> fx.Node:
         """Give `node`'s users `new` instead."""
@@ -129,6 +132,36 @@ class Builder:
             new = self.graph.create_node(kind, target, args, kwargs, name and identifier(name))
         new.meta.update(val=value, module=self.module)
         return new
+
+
+def infer_values(program: fx.GraphModule) -> None:
+    """Restore what a program promises of each node, after edits made without a Builder."""
+    for part in rank_programs(program):
+        for node in part.graph.nodes:
+            if node.op in ("placeholder", "output"):
+                continue
+            if node.op != "call_function":
+                raise InputError(
+                    f"The node {node.name} is a {node.op}. A program holds only calls of ops, such "
+                    "as torch.ops.aten.add.Tensor, and weights from Builder.weight."
+                )
+            node.meta.setdefault("module", "")
+            if recipe := recipe_of(node):
+                node.meta["val"] = Builder(node).fake(recipe.shape, recipe.dtype)
+            else:
+                node.args, node.kwargs = all_arguments(node.target, node.args, node.kwargs)
+                node.meta["val"] = _infer(facts(part), node.target, node.args, node.kwargs)
+
+
+def _infer(known: Facts, op: Any, args: Any, kwargs: Any) -> Any:
+    # Blocks repeat, so nearly every call has been inferred before.
+    key = (op, signature(args), signature(kwargs))
+    if key not in known.inferred:
+        values, named = fx.map_arg((args, kwargs), lambda node: node.meta["val"])
+        # Without the Python dispatcher, some C++ kernels would fix the dynamic sizes.
+        with known.fake_mode, enable_python_dispatcher():
+            known.inferred[key] = op(*values, **named)
+    return known.inferred[key]
 
 
 def identifier(name: str) -> str:

@@ -3,14 +3,15 @@
 import logging
 import traceback
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, redirect_stderr
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr, suppress
 from io import StringIO
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo import config as dynamo_config
 from torch.export import Dim, ExportedProgram
 from torch.utils import _pytree as pytree
 
@@ -51,48 +52,61 @@ def name_outputs(result: Any) -> dict[str, Tensor]:
 
 
 def capture(
-    module: nn.Module, call: Any, examples: Mapping[str, Tensor]
+    module: nn.Module,
+    call: Any,
+    examples: Mapping[str, Tensor],
+    dynamic_axes: Mapping[str, Sequence[int]],
 ) -> tuple[ExportedProgram, list[str]]:
     """The functional graph of `call(**examples)`, which runs `module`, and its outputs' names."""
+    for name, dims in dynamic_axes.items():
+        if name not in examples or not set(dims) <= set(range(examples[name].ndim)):
+            shapes = ", ".join(f"{known} {list(x.shape)}" for known, x in examples.items())
+            raise InputError(
+                f"dynamic_axes gives {name} the axes {list(dims)}, but the inputs are {shapes}. "
+                "Name one of them, with axes that count from 0."
+            )
+    axes = [list(dynamic_axes.get(name, range(min(x.ndim, 2)))) for name, x in examples.items()]
     outputs: list[str] = []
     flat = _Flat(module, list(examples), call, outputs)
-    *hopeful, given = _widenings(list(examples.values()))
+    *hopeful, given = _widenings(list(examples.values()), axes)
     with _quietly(), torch.no_grad():
         for tensors in hopeful:
-            try:
-                return _export(flat, module, tensors), outputs
-            except Exception:
-                continue  # the axis of size 1 was not a batch or a sequence
+            with suppress(Exception):  # the axis of size 1 was not a batch or a sequence
+                return _export(flat, module, tensors, axes), outputs
         try:
-            return _export(flat, module, given), outputs
+            return _export(flat, module, given, axes), outputs
         except InputError:
             raise
         except Exception as error:
             raise InputError(_explain(module, error)) from error
 
 
-def _widenings(tensors: list[Tensor]) -> list[tuple[Tensor, ...]]:
-    """The examples with size-1 axes grown, since torch.export fixes those; last, as given."""
+def _widenings(tensors: list[Tensor], axes: list[list[int]]) -> list[tuple[Tensor, ...]]:
+    """The examples with dynamic axes of size 1 grown, since torch fixes those; last, as given."""
     attempts = {}
-    for grown in ((2, 3), (2,), ()):
+    for last in (None, 1, 0):
         attempt = []
-        for tensor in tensors:
-            sizes = [*grown, *[1] * tensor.ndim]
+        for tensor, dims in zip(tensors, axes, strict=True):
             shape = [
-                new if old == 1 else old for old, new in zip(tensor.shape, sizes, strict=False)
+                2 + d if size == 1 and d in dims[:last] else size
+                for d, size in enumerate(tensor.shape)
             ]
             # A copy, or two examples that are one tensor would become one input.
-            attempt.append(
-                tensor.detach().expand(shape).clone(memory_format=torch.contiguous_format)
-            )
+            attempt.append(tensor.expand(shape).clone(memory_format=torch.contiguous_format))
         attempts[tuple(tensor.shape for tensor in attempt)] = tuple(attempt)
     return list(attempts.values())
 
 
-def _export(flat: _Flat, module: nn.Module, tensors: tuple[Tensor, ...]) -> ExportedProgram:
-    axes = tuple(dict.fromkeys(range(min(tensor.ndim, 2)), Dim.AUTO) for tensor in tensors)
-    with tracing_each_kind_once(module, lambda: flat(*(tensor.clone() for tensor in tensors))):
-        exported = torch.export.export(flat, tensors, dynamic_shapes=(axes,), strict=False)
+def _export(
+    flat: _Flat, module: nn.Module, tensors: tuple[Tensor, ...], axes: list[list[int]]
+) -> ExportedProgram:
+    shapes = tuple(dict.fromkeys(dims, Dim.AUTO) for dims in axes)
+    with (
+        tracing_each_kind_once(module, lambda: flat(*(tensor.clone() for tensor in tensors))),
+        # With symbolic sizes, a cache entry costs as much to make as the call that it saves.
+        dynamo_config.patch(fake_tensor_cache_enabled=False),
+    ):
+        exported = torch.export.export(flat, tensors, dynamic_shapes=(shapes,), strict=False)
     if any(map(_mutates, exported.graph_module.modules())):
         return exported.run_decompositions({})
     return exported

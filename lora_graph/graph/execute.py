@@ -18,12 +18,26 @@ from lora_graph.graph.program import (
 )
 from lora_graph.manifest import NEW_LENGTHS, PAST_LENGTHS, WANTED
 
+_LIMIT = 1e-4
+
 
 def execute(program: fx.GraphModule, **tensors: Tensor) -> dict[str, Tensor]:
     """The program's outputs by name. A decoder starts from no past, and gives every logit."""
+    given = [tensors[str(node.target)] for node in inputs(program) if node.target in tensors]
     with torch.no_grad():
-        results = program(*(tensors[str(node.target)] for node in inputs(program)))
+        results = Ranks(rank_programs(program))(*given)
     return dict(zip(facts(program).outputs, results, strict=False))
+
+
+def difference(actual: Tensor, expected: Tensor) -> str | None:
+    """How two results differ, if by more than 1e-4 of the largest value."""
+    if actual.shape != expected.shape:
+        return f"the shape is {list(actual.shape)}, not {list(expected.shape)}"
+    actual, expected = actual.double(), expected.double()
+    scale = float(expected.nan_to_num(0, 0, 0).abs().max()) if expected.numel() else 0.0
+    if torch.allclose(actual, expected, rtol=0, atol=_LIMIT * scale, equal_nan=True):
+        return None
+    return f"values up to {scale:.3g} are off by as much as {(actual - expected).abs().max():.3g}"
 
 
 class Ranks(nn.ModuleList):

@@ -35,6 +35,11 @@ _ALONG_DIM = {
 }
 
 
+def op_of(target: Any) -> Any:
+    """What a node calls, given an op or the function that `torch.library.custom_op` made of one."""
+    return target._opoverload if isinstance(target, torch.library.CustomOpDef) else target
+
+
 def packet(node: fx.Node) -> Any:
     """The op, whichever its overload."""
     return getattr(node.target, "overloadpacket", node.target)
@@ -54,9 +59,12 @@ def _is_pointwise(op: Any) -> bool:
 def mixed_dims(node: fx.Node) -> list[int] | None:
     """The axes of its first input along which `node` mixes or moves values; None if unknown."""
     op = packet(node)
-    if op not in _ALONG_DIM and op not in NORMS and op is not aten.constant_pad_nd:
+    if op not in _ALONG_DIM and op not in NORMS and op not in (aten.constant_pad_nd, aten.repeat):
         return None
     ndim = len(shape_of(node.all_input_nodes[0]))
+    if op is aten.repeat:
+        times = args(node)[1]
+        return [dim for dim in range(ndim) if times[dim] != 1] if len(times) == ndim else None
     if op in NORMS:
         return list(range(ndim - len(args(node)[1]), ndim))
     if op is aten.constant_pad_nd:

@@ -15,6 +15,7 @@ from torch import fx, nn
 from torch._subclasses import FakeTensorMode
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
+from lora_graph.errors import InputError
 from lora_graph.layout import VocabLayout
 from lora_graph.manifest import Decoder, Precision, Replicated
 from lora_graph.weights.read import read
@@ -67,6 +68,11 @@ def new_program(graph: fx.Graph, known: Facts, root: nn.Module | None = None) ->
 
 
 def facts(program: fx.GraphModule) -> Facts:
+    if "facts" not in program.meta:
+        raise InputError(
+            "This GraphModule is not a program yet. Pass it to lora_graph.trace with example "
+            "inputs, and run passes on the result."
+        )
     return program.meta["facts"]
 
 
@@ -83,6 +89,16 @@ def tidy(program: fx.GraphModule) -> fx.GraphModule:
                 part.graph.erase_node(node)
         part.recompile()
     return program
+
+
+def require(program: fx.GraphModule, key: str, by: str, then: str) -> None:
+    """Refuse unless the pass `by` has left `key` on every node, as the pass `then` expects."""
+    for node in program.graph.nodes:
+        if key not in node.meta:
+            raise InputError(
+                f"{then} expects what {by} leaves, and the node {node.name} lacks it. Run {by} "
+                "first, and any pass that adds nodes before place or after split."
+            )
 
 
 def inputs(program: fx.GraphModule) -> list[fx.Node]:

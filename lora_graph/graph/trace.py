@@ -1,7 +1,7 @@
 """From a weightless module to one flat program."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -27,16 +27,18 @@ def trace_module(
     module: nn.Module,
     call: Callable[..., Any],
     examples: Mapping[str, Tensor],
+    dynamic_axes: Mapping[str, Sequence[int]],
     weights: Mapping[str, Recipe],
     updates: Mapping[str, tuple[Update, ...]],
 ) -> fx.GraphModule:
     """Trace `call(**examples)`, which runs `module`. Each update becomes a `lora` node."""
-    exported, output_names = capture(module, call, examples)
+    exported, output_names = capture(module, call, examples, dynamic_axes)
     if not output_names:
         raise InputError(
             f"{type(module).__name__}.forward returns no tensor. Return a tensor, or a tuple or "
             "dict of tensors."
         )
+    _refuse_state(exported)
     sources = exported.graph.find_nodes(op="placeholder")[-len(examples) :]
     values = [node.meta["val"] for node in sources]
     fake_mode = values[0].fake_mode
@@ -55,6 +57,20 @@ def trace_module(
     returned = [x for x, kind in zip(results, kinds, strict=True) if kind == OutputKind.USER_OUTPUT]
     graph.output_node().args = (tuple(returned),)
     return tidy(program)
+
+
+def _refuse_state(exported: ExportedProgram) -> None:
+    """A buffer that forward overwrites before it reads is scratch space, and does no harm."""
+    signature = exported.graph_signature
+    changed = {*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()}
+    paths = {**signature.inputs_to_buffers, **signature.inputs_to_parameters}
+    for node in exported.graph.find_nodes(op="placeholder"):
+        overwritten = all(user.target is torch.ops.aten.copy.default for user in node.users)
+        if paths.get(node.name) in changed and not overwritten:
+            raise InputError(
+                f"Each call of forward changes {_inside_root(paths[node.name])}, and a bundle "
+                "keeps no such state. Make it an input and an output, or leave it alone in eval mode."
+            )
 
 
 class _Flattener:
