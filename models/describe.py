@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from lora_graph.errors import InputError
 from lora_graph.models import tasks
@@ -10,7 +10,7 @@ from lora_graph.models.folders import Folder, cached_folder
 from lora_graph.models.pretrained import quietly
 from lora_graph.models.saved import MODEL_CONFIG, Saved, is_four_bit
 from lora_graph.models.source import Source
-from lora_graph.models.text import load_tokenizer, stop_tokens
+from lora_graph.models.text import has_vocabulary, load_tokenizer, stop_tokens
 from lora_graph.phrases import some
 from lora_graph.weights.read import read
 
@@ -19,7 +19,7 @@ _GENERATOR_INPUTS = {"input_ids", "attention_mask"}
 
 def describe(source: Source, reference: Any, saved: Saved | None, adapter: Saved | None) -> None:
     model: Any = source.module
-    tasks.check_one_stack(model.config, source.model.name)
+    tasks.check_one_stack(type(model), model.config, source.model.name)
     source.context = tasks.context(model.config)
     given = source.examples.keys()
     source.causal_lm = tasks.is_causal_lm(model) and given <= _GENERATOR_INPUTS
@@ -51,17 +51,12 @@ def _add_text(source: Source, base: Folder | None, adapter: Saved | None) -> Non
     if source.tokenizer is None:
         with quietly():
             source.tokenizer = load_tokenizer(model.config, folders)
-    rows, stop = (
-        len(model.get_input_embeddings().weight),
-        getattr(source.tokenizer, "eos_token_id", None),
-    )
-    if source.causal_lm and stop is not None and stop >= rows:
-        raise InputError(
-            f"The tokenizer's stop token is {stop}, and the model has only {rows} rows, so the "
-            "table that it was trained with is missing. Save the adapter with "
-            "save_embedding_layers=True, or name the resized model with --model."
+    if source.causal_lm:
+        source.stop_tokens = stop_tokens(
+            model, tasks.vocabulary_rows(model), source.tokenizer, folders
         )
-    source.stop_tokens = stop_tokens(model, source.tokenizer, folders) if source.causal_lm else []
+    if source.causal_lm and source.tokenizer is not None and base and adapter:
+        _check_added_tokens(source, base, adapter.folder)
     if source.tokenizer is not None and not hasattr(source.tokenizer, "backend_tokenizer"):
         source.notes.append(
             f"{type(source.tokenizer).__name__} has no tokenizer.json form, so the bundle works "
@@ -70,14 +65,35 @@ def _add_text(source: Source, base: Folder | None, adapter: Saved | None) -> Non
         source.tokenizer = None
 
 
+def _check_added_tokens(source: Source, base: Folder, adapter: Folder) -> None:
+    rows = tasks.vocabulary_rows(source.module)
+    stop = getattr(source.tokenizer, "eos_token_id", None) or 0
+    if not has_vocabulary(adapter):
+        if _resized(source, base) and len(source.tokenizer) < rows:
+            source.notes.append(
+                f"The adapter resized the vocabulary, and {adapter} holds no tokenizer. If tokens "
+                "were added, the bundle cannot use them: save your tokenizer there."
+            )
+    elif stop >= rows:
+        raise InputError(
+            f"The tokenizer's stop token is {stop}, and the model has only {rows} rows, so the "
+            "table that it was trained with is missing. Save the adapter with "
+            "save_embedding_layers=True, or name the resized model with --model."
+        )
+
+
+def _resized(source: Source, base: Folder) -> bool:
+    settings, config = base.json(MODEL_CONFIG), cast(Any, source.module.config)
+    size = (settings.get("text_config") or settings).get("vocab_size")
+    return size is not None and size != config.get_text_config().vocab_size
+
+
 def _origin(source: Source) -> Folder | None:
     """The folder that a live model was loaded from, if its tokenizer can still be the model's."""
     config: Any = source.module.config
     with suppress(InputError):
         if folder := cached_folder(config.name_or_path, getattr(config, "_commit_hash", None)):
-            settings = folder.json(MODEL_CONFIG)
-            size = (settings.get("text_config") or settings).get("vocab_size")
-            if size in (None, config.get_text_config().vocab_size):
+            if not _resized(source, folder):
                 return folder
             if source.tokenizer is None:
                 source.notes.append(
@@ -112,9 +128,7 @@ def _keep_to_text(source: Source, reference: Any) -> None:
         )
     for path in outside:
         source.updates.pop(path, None)
-    source.notes.append(
-        f"{source.model.name} is multimodal. The bundle holds its text model, and takes only text."
-    )
+    source.notes.append(tasks.text_only_note(source.model.name))
 
 
 def _note_other_base(source: Source, saved: Saved, adapter: Saved) -> None:

@@ -3,10 +3,11 @@
 import json
 import os
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Thread
 from typing import Any
 
 import xxhash
@@ -60,8 +61,8 @@ class Folder:
         for name in names:
             if name in self.files:
                 return [name]
-            if shards := self.json(f"{name}.index.json").get("weight_map"):
-                return sorted(set(shards.values()))
+            if isinstance(shards := self.json(f"{name}.index.json").get("weight_map"), dict):
+                return sorted(set(map(str, shards.values())))
         raise InputError(
             f"{self} has no weights: it lacks {' and '.join(names)}. Name a folder that "
             "save_pretrained wrote, or copy this one again."
@@ -69,9 +70,16 @@ class Folder:
 
     def pin(self, files: list[str]) -> Future[Pin]:
         """Pin what `files` hold. They are hashed on another core, behind the caller's imports."""
-        pool = ThreadPoolExecutor(1)
-        pin = pool.submit(self._pin, sorted(self.files.intersection(files)))
-        pool.shutdown(wait=False)
+        pin: Future[Pin] = Future()
+
+        def work() -> None:
+            try:
+                pin.set_result(self._pin(sorted(self.files.intersection(files))))
+            except OSError as error:
+                pin.set_exception(_unreadable(error))
+
+        # A daemon, so that a refusal does not wait for the rest of a large model.
+        Thread(target=work, daemon=True).start()
         return pin
 
     def _pin(self, files: list[str]) -> Pin:
@@ -129,7 +137,11 @@ def _listing(path: Path) -> frozenset[str]:
     try:
         return frozenset(entry.name for entry in path.iterdir() if entry.is_file())
     except OSError as error:
-        raise InputError(f"Cannot read {path} ({error.strerror}). Check its access.") from error
+        raise _unreadable(error) from error
+
+
+def _unreadable(error: OSError) -> InputError:
+    return InputError(f"Cannot read {error.filename} ({error.strerror}). Check its permissions.")
 
 
 @contextmanager

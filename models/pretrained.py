@@ -29,9 +29,13 @@ def load_pretrained(
     """As the class that an adapter with these options and keys was trained on, with any notes."""
     with quietly():
         config = _read_config(saved.folder, saved.settings)
-        tasks.check_one_stack(config, saved.folder.name)
         cls = tasks.choose_class(config, options, keys)
-        return _load(cls, config, saved.folder, saved.weight_files)
+        tasks.check_one_stack(cls, config, saved.folder.name)
+        text = config.get_text_config()
+        if text is config or cls.config_class is not type(text):
+            return _load(cls, config, saved.folder, saved.weight_files)
+        model, notes = _load(cls, text, saved.folder, saved.weight_files)
+        return model, [*notes, tasks.text_only_note(saved.folder.name)]
 
 
 def _read_config(folder: Folder, settings: dict[str, Any]) -> Any:

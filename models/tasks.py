@@ -23,8 +23,10 @@ _BATCH, _LENGTH, _SAMPLES = 2, 7, 4000
 
 def choose_class(config: Any, options: dict[str, Any], keys: Iterable[str]) -> Any:
     """The class that the adapter was trained on, if it tells; else the checkpoint's own."""
-    trained = (options.get("auto_mapping") or {}).get("base_model_class")
-    named = [getattr(transformers, str(n), None) for n in (trained, *(config.architectures or ()))]
+    mapping = options.get("auto_mapping")
+    trained = mapping.get("base_model_class") if isinstance(mapping, dict) else None
+    listed = config.architectures if isinstance(config.architectures, list) else []
+    named = [getattr(transformers, str(name), None) for name in (trained, *listed)]
     named = [cls for cls in named if getattr(cls, "config_class", None) is type(config)]
     task = str(options.get("task_type"))
     bare = _classes(config, "FEATURE_EXTRACTION")
@@ -34,9 +36,13 @@ def choose_class(config: Any, options: dict[str, Any], keys: Iterable[str]) -> A
             f"transformers has no model for the type {config.model_type}. Build the model "
             "yourself, and pass it to lora_graph.compile with example inputs."
         )
+    paths = [key.split(".")[2:] for key in keys if ".lora_" in key]
+    # AutoModelForCausalLM builds only the text model of some multimodal checkpoints.
+    text = [cls for cls in _classes(config, "CAUSAL_LM") if cls.config_class is not type(config)]
+    if text and any(path[:2] == ["model", "layers"] for path in paths):
+        return text[0]
     # A key's first part tells a bare model from one with a head, whatever the task says.
-    roots = {key.split(".")[2] for key in keys if ".lora_" in key and key.count(".") > 2}
-    if task == "FEATURE_EXTRACTION" and own[0].base_model_prefix in roots:
+    if task == "FEATURE_EXTRACTION" and [own[0].base_model_prefix] in (path[:1] for path in paths):
         return own[0]
     for_task = _classes(config, task)
     return next((cls for cls in own if cls in for_task), (for_task or own)[0])
@@ -51,12 +57,16 @@ def _is_decoder(config: Any) -> bool:
     return getattr(config, "is_decoder", type(config) not in auto.MODEL_FOR_MASKED_LM_MAPPING)
 
 
-def check_one_stack(config: Any, name: str) -> None:
-    if config.is_encoder_decoder:
+def check_one_stack(cls: Any, config: Any, name: str) -> None:
+    if config.is_encoder_decoder and "encoder_outputs" in inspect.signature(cls.forward).parameters:
         raise InputError(
             f"{name} is an encoder-decoder model ({config.model_type}), which lora-graph does not "
             "export. Pass its encoder alone to lora_graph.compile, or choose a decoder-only model."
         )
+
+
+def text_only_note(name: str) -> str:
+    return f"{name} is multimodal. The bundle holds its text model, and takes only text."
 
 
 def is_causal_lm(model: Any) -> bool:
@@ -72,9 +82,7 @@ def example_inputs(model: Any) -> tuple[dict[str, torch.Tensor], dict[str, int]]
     config, main = model.config.get_text_config(), model.main_input_name
     random = torch.Generator().manual_seed(0)
     if main == "input_ids":
-        ids = torch.randint(
-            len(model.get_input_embeddings().weight), (_BATCH, _LENGTH), generator=random
-        )
+        ids = torch.randint(vocabulary_rows(model), (_BATCH, _LENGTH), generator=random)
         takes = inspect.signature(model.forward).parameters
         defaults = {} if is_causal_lm(model) else {n: FILLS[n] for n in FILLS if n in takes}
         if not getattr(config, "type_vocab_size", 0):
@@ -91,6 +99,10 @@ def example_inputs(model: Any) -> tuple[dict[str, torch.Tensor], dict[str, int]]
         f"lora-graph cannot tell the shape of {type(model).__name__}'s input, {main}. Pass the "
         "model to lora_graph.compile with example inputs."
     )
+
+
+def vocabulary_rows(model: Any) -> int:
+    return len(model.get_input_embeddings().weight)
 
 
 def context(config: Any) -> int | None:

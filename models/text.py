@@ -57,6 +57,10 @@ def given_tokenizer(tokenizer: Any) -> Any:
     return tokenizer
 
 
+def has_vocabulary(folder: Folder) -> bool:
+    return not folder.files.isdisjoint([_FAST, *_VOCABULARIES])
+
+
 def load_tokenizer(config: Any, folders: list[Folder]) -> Any:
     """From the last folder that has a vocabulary, under the settings of the later ones."""
     files: dict[str, Folder] = {}
@@ -67,7 +71,7 @@ def load_tokenizer(config: Any, folders: list[Folder]) -> Any:
         if folder.json(_SETTINGS[0]).get("chat_template"):
             files.pop(_TEMPLATE, None)
         files |= dict.fromkeys(vocabulary | folder.files & {*_SETTINGS, _TEMPLATE}, folder)
-    if files.keys().isdisjoint([_FAST, *_VOCABULARIES]):
+    if not any(map(has_vocabulary, folders)):
         return None
     tokenizer = _load(config, {name: folder.fetch(name) for name, folder in files.items()})
     tokenizer.name_or_path = config.name_or_path
@@ -100,10 +104,9 @@ def _template(folder: Folder) -> Any:
     return template if isinstance(template, str) else None
 
 
-def stop_tokens(model: Any, tokenizer: Any, folders: Iterable[Folder]) -> list[int]:
+def stop_tokens(model: Any, rows: int, tokenizer: Any, folders: Iterable[Folder]) -> list[int]:
     holders = (getattr(model, "generation_config", None), model.config.get_text_config(), tokenizer)
     found = [getattr(holder, "eos_token_id", None) for holder in holders]
     found += [folder.json(_GENERATION).get("eos_token_id") for folder in folders]
     tokens = [token for one in found for token in (one if isinstance(one, list) else [one])]
-    rows = len(model.get_input_embeddings().weight)
     return sorted({token for token in tokens if isinstance(token, int) and 0 <= token < rows})

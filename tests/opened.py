@@ -57,11 +57,14 @@ def grown(folder, rows=136, tied=False, **options):
     return adapted, tiny.save(adapted, folder / "adapter", tokenizer, base, **saving)
 
 
-def four_bit(folder, nested=True, **options):
+def four_bit(folder, nested=True, storage="uint8", **options):
     """A model trained on an NF4 base, its adapter's folder, and its twin on dequantised weights."""
     plain = tiny.save(tiny.model().bfloat16(), folder / "plain")
     config = transformers.BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=nested
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=nested,
+        bnb_4bit_quant_storage=storage,
     )
     load = transformers.AutoModelForCausalLM.from_pretrained
     quantised = load(plain, quantization_config=config, device_map="cpu")

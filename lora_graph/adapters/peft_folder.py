@@ -10,6 +10,7 @@ from peft.utils.other import ModulesToSaveWrapper
 from torch import nn
 
 from lora_graph.adapters import peft_options
+from lora_graph.adapters.renaming import follow_renames
 from lora_graph.adapters.resizing import cover_added_tokens, fit_tables
 from lora_graph.errors import InputError
 from lora_graph.phrases import some, summary
@@ -40,8 +41,9 @@ def load_peft(
         )
     state = {key.removeprefix(PREFIX): Lazy(recipe) for key, recipe in tensors.items()}
     try:
-        fit_tables(model, state, options.get("trainable_token_indices"))
         config = _config(options)
+        state = follow_renames(model, config, state)
+        fit_tables(model, state, options.get("trainable_token_indices"))
         _inject(model, config)
     except InputError:
         raise

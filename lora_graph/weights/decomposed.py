@@ -1,7 +1,6 @@
 """The low-rank part that PiSSA, OLoRA and KaSA take out of a base weight as they load."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -17,10 +16,15 @@ class Decomposition:
     source: Recipe  # [out, in]
     method: Method
     lora_rank: int
+    # The factors are small and take seconds to find, so they are kept, and shared with copies.
+    found: list[torch.Tensor] = field(default_factory=list, compare=False, repr=False)
 
-    @cached_property
-    def factors(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Kept, since they are small and take seconds to find."""
+    def factor(self, side: int) -> torch.Tensor:
+        if not self.found:
+            self.found[:] = self._decompose()
+        return self.found[side]
+
+    def _decompose(self) -> tuple[torch.Tensor, torch.Tensor]:
         if self.method == "olora":
             q, r = torch.linalg.qr(read(self.source))
             return q[:, : self.lora_rank].clone(), r[: self.lora_rank].clone()
@@ -39,7 +43,7 @@ class Factor(Recipe):
 
 @read_block.register
 def _factor(recipe: Factor, block: Block) -> torch.Tensor:
-    return recipe.of.factors[recipe.side][block]
+    return recipe.of.factor(recipe.side)[block]
 
 
 def removal(weight: Recipe, method: Method, lora_rank: int, scale: float, flip: bool) -> Update:

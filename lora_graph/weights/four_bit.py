@@ -1,6 +1,7 @@
 """bitsandbytes' 4-bit weights, read through its own dequantisation."""
 
 import json
+import math
 from dataclasses import dataclass
 from importlib.util import find_spec
 
@@ -8,7 +9,7 @@ import torch
 
 from lora_graph.errors import InputError
 from lora_graph.weights.read import Block, read, read_block, shared
-from lora_graph.weights.recipes import Recipe, Shape
+from lora_graph.weights.recipes import Recipe, Shape, Stored
 
 _STATE_KEY = ".quant_state.bitsandbytes__"
 
@@ -38,8 +39,16 @@ def join_four_bit(tensors: dict[str, Recipe]) -> dict[str, Recipe]:
             shape = json.loads(read(tensors[key]).numpy().tobytes())["shape"]
             parts = [part for part in joined if part.startswith(f"{weight}.")]
             state = tuple((part[len(weight) + 1 :], joined.pop(part)) for part in parts)
-            joined[weight] = FourBit(tensors[weight], state, tuple(shape))
+            joined[weight] = FourBit(_as_bytes(tensors[weight]), state, tuple(shape))
     return joined
+
+
+def _as_bytes(packed: Recipe) -> Recipe:
+    """For FSDP, bitsandbytes stores its bytes under a floating-point type."""
+    if not isinstance(packed, Stored):
+        return packed
+    size = math.prod(packed.shape) * packed.stored_dtype.itemsize
+    return Stored(packed.file, packed.offset, (size, 1), torch.uint8)
 
 
 @read_block.register

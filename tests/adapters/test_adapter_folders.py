@@ -5,10 +5,13 @@ import copy
 import json
 import shutil
 
+import peft
 import pytest
+import safetensors.torch
 import tiny
 import torch
-from opened import TABLES, assert_computes, edit_tensors, grown
+import transformers
+from opened import TABLES, assert_computes, edit_json, edit_tensors, grown
 
 from lora_graph.adapters import save_adapter
 from lora_graph.errors import InputError
@@ -218,6 +221,55 @@ def test_added_tokens_without_their_rows_are_refused(options, tmp_path):
     _, adapter = grown(tmp_path, save_embedding_layers=False, **options)
     with pytest.raises(InputError, match="save_embedding_layers=True"):
         open_source(adapter=adapter)
+
+
+def test_added_tokens_without_their_tokenizer_are_noted(tmp_path):
+    _, adapter = grown(tmp_path)
+    for file in adapter.glob("tokenizer*"):
+        file.unlink()
+    assert "holds no tokenizer" in open_source(adapter=adapter).notes[0]
+
+
+def test_adapter_with_a_tensor_for_each_expert(tmp_path):
+    """As PEFT saved them before transformers stacked its experts."""
+    model = tiny.model("mixtral", num_hidden_layers=1, intermediate_size=32)
+    base, adapter = tiny.save(model, tmp_path / "base"), tmp_path / "adapter"
+    peft.LoraConfig(r=2, target_modules=["w1", "w2", "w3"]).save_pretrained(adapter)
+    factors = {}
+
+    def merge(tensors):
+        for key in filter(lambda key: ".experts." in key, tensors):
+            a, b = torch.randn(2, tensors[key].shape[1]), torch.randn(len(tensors[key]), 2) / 200
+            stem = f"base_model.model.{key.removesuffix('.weight')}"
+            factors.update({f"{stem}.lora_A.weight": a, f"{stem}.lora_B.weight": b})
+            tensors[key] += 4 * b @ a
+        return tensors
+
+    merged = shutil.copytree(base, tmp_path / "merged")
+    edit_tensors(merged / "model.safetensors", merge)
+    safetensors.torch.save_file(factors, adapter / WEIGHTS)
+    expected = tiny.logits(type(model).from_pretrained(merged), IDS)
+    assert_computes(open_source(base, adapter=adapter), expected, input_ids=IDS)
+
+
+def test_adapter_with_the_old_names_of_renamed_modules(tmp_path):
+    model = tiny.model("vit", transformers.AutoModelForImageClassification)
+    options = {"target_modules": ["q_proj", "v_proj"], "alpha_pattern": {"v_proj": 40}}
+    adapted = tiny.adapt(model, modules_to_save=["classifier"], bias="lora_only", **options)
+    tiny.save(adapted, tmp_path)
+
+    def old(key):
+        key = key.replace("vit.layers", "vit.encoder.layer")
+        return key.replace("q_proj", "attention.query").replace("v_proj", "attention.value")
+
+    edit_tensors(tmp_path / WEIGHTS, lambda tensors: {old(key): tensors[key] for key in tensors})
+    options = {"target_modules": ["query", "value"], "alpha_pattern": {"value": 40}}
+    edit_json(tmp_path / "adapter_config.json", **options)
+    source = open_source(model, adapter=tmp_path)
+    assert_computes(source, adapted(**source.examples).logits, **source.examples)
+    edit_tensors(tmp_path / WEIGHTS, lambda t: {k: t[k] for k in t if "1.attention" not in k})
+    with pytest.raises(InputError, match=r"lacks vit\.layers\.1"):
+        open_source(model, adapter=tmp_path)
 
 
 def test_tables_untied_for_training_stay_apart(tmp_path):

@@ -176,9 +176,9 @@ def test_real_hub_model_is_pinned_by_commit():
     assert reopen(source.model).weights["lm_head.weight"] == source.weights["lm_head.weight"]
 
 
-@pytest.mark.parametrize("nested", [False, True])
-def test_four_bit_base_is_the_model_that_was_trained(nested, tmp_path):
-    trained, adapter, twin = four_bit(tmp_path, nested, use_dora=nested)
+@pytest.mark.parametrize(("nested", "storage"), [(False, "bfloat16"), (True, "uint8")])
+def test_four_bit_base_is_the_model_that_was_trained(nested, storage, tmp_path):
+    trained, adapter, twin = four_bit(tmp_path, nested, storage, use_dora=nested)
     expected = tiny.logits(twin, IDS)
     assert_computes(open_source(adapter=adapter), expected, input_ids=IDS)
     tiny.logits(trained, IDS)  # bitsandbytes may repack its weights as it first runs

@@ -94,6 +94,32 @@ def test_multimodal_checkpoint_gives_its_text_model(multimodal, tmp_path):
     assert_same_model(source, adapted, "logits")
 
 
+def test_adapter_of_the_text_class_of_a_multimodal_checkpoint(tmp_path):
+    text = tiny.config("qwen3_5_text", layer_types=["full_attention"] * 2)
+    vision = {
+        "depth": 1,
+        "hidden_size": 16,
+        "num_heads": 2,
+        "intermediate_size": 16,
+        "out_hidden_size": 128,
+    }
+    auto = transformers.AutoModelForImageTextToText
+    tiny.save(
+        tiny.model("qwen3_5", auto, text_config=text, vision_config=vision), tmp_path / "base"
+    )
+    adapted = tiny.adapt(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base"))
+    source = open_source(adapter=tiny.save(adapted, tmp_path / "adapter"))
+    assert source.causal_lm and "text model" in source.notes[0]
+    assert_same_model(source, adapted, "logits")
+
+
+def test_encoder_of_an_encoder_decoder():
+    model = tiny.model("t5", transformers.AutoModelForSeq2SeqLM, d_ff=32)
+    with pytest.raises(InputError, match="Pass its encoder alone"):
+        open_source(model)
+    assert_same_model(open_source(model.encoder), model.encoder, "last_hidden_state")
+
+
 def test_saved_module_outside_the_text_model_is_refused(multimodal):
     saved = ["multi_modal_projector"]
     with pytest.raises(InputError, match="multi_modal_projector"):
