@@ -113,7 +113,12 @@ class Comparison:
         return limit, noisy
 
     def _noise(self, seed: int) -> Noise:
-        return Noise(self.rounding, self.routed and not self.exact, seed)
+        return Noise(
+            self.rounding,
+            seed,
+            reroute=self.routed and not self.exact,
+            pooled=not self.manifest.decoder,
+        )
 
     def _stored_errors(self) -> AbstractContextManager[float]:
         if self.four_bits is None:

@@ -20,11 +20,13 @@ class Noise(TorchDispatchMode):
 
     Rounding a matrix or its input changes the output just as noise on the input does. With
     `reroute`, `topk` also chooses by noisy scores, so that close choices of experts go either way.
+    A model that may be `pooled` over tokens would average their noise away, but not a weight's
+    error, so there half of the noise is common to all tokens.
     """
 
-    def __init__(self, rounding: float, reroute: bool, seed: int) -> None:
+    def __init__(self, rounding: float, seed: int, *, reroute: bool, pooled: bool) -> None:
         super().__init__()
-        self.rounding, self.reroute = rounding, reroute
+        self.rounding, self.reroute, self.pooled = rounding, reroute, pooled
         self._generator = torch.Generator().manual_seed(seed)
         self._last = (torch.empty(0), torch.empty(0))
 
@@ -53,9 +55,10 @@ class Noise(TorchDispatchMode):
         rms = x.norm(dim=-1, keepdim=True) / x.shape[-1] ** 0.5
         # An outlier coarsens the steps that the rest of its row is rounded to.
         size = rms.hypot(x.abs().amax(-1, keepdim=True) / 32).nan_to_num(posinf=0)
-        # Half is common to all tokens, as a weight's error is, so pooling does not average it out.
-        noise = self._normal(x.shape) + self._normal(x.shape[-1:])
-        return x + noise.to(x.dtype) * (size * self.rounding / 2**0.5)
+        noise = self._normal(x.shape)
+        if self.pooled:
+            noise = (noise + self._normal(x.shape[-1:])) / 2**0.5
+        return x + noise.to(x.dtype) * (size * self.rounding)
 
     def _rerouted(self, scores: Tensor, k: int, dim: int = -1, *rest: Any, **named: Any) -> Any:
         spread = scores.nan_to_num(0, 0, 0).std(correction=0)

@@ -51,7 +51,7 @@ def _read(path: Path) -> str:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise InputError(f"{path} is larger than {MAX_BYTES:,} bytes. Keep fewer prompts.")
-        return data.decode("utf-8-sig")
+        text = data.decode("utf-8-sig")
     except OSError as error:
         raise InputError(
             f"Cannot read {path}: {error.strerror}. Name a file with one prompt to a line."
@@ -60,6 +60,9 @@ def _read(path: Path) -> str:
         raise InputError(
             f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8."
         ) from error
+    if "\0" in text:  # UTF-16 of plain letters is valid UTF-8 too.
+        raise InputError(f"{path} is not UTF-8 text: it holds zero bytes. Save it as UTF-8.")
+    return text
 
 
 def _parse(reader: TypeAdapter[Any], text: str, rule: str) -> Any:

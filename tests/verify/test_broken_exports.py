@@ -1,8 +1,11 @@
 """A broken pipeline fails by its numbers, with every checksum in order, and writes nothing."""
 
+import re
+
 import breakages
 import pytest
 import tiny
+import torch
 
 import lora_graph
 from lora_graph import VerificationError
@@ -49,3 +52,37 @@ def test_one_wrong_logit_names_its_id_and_rank(model, tmp_path):
     message = failure(model, tmp_path, passes)
     assert "the fault comes after it" in message
     assert "at id 100, on rank 1" in message
+
+
+@pytest.mark.parametrize("breakage", ["weight", "collective", "bias", "adapter"])
+def test_int4_is_no_cover_for_a_fault(model, tmp_path, breakage):
+    failure(model, tmp_path, BREAKAGES[breakage](), precision="int4")
+
+
+def test_a_fault_smaller_than_int4s_own_error_fails(model, tmp_path):
+    sound = lora_graph.compile(model, out=tmp_path / "sound", precision="int4").verdict
+    assert sound.rms_error < sound.rms_limit < sound.rms_with_int4 / 2
+    assert sound.kl < sound.kl_limit
+    assert sound.top1 > sound.top1_limit
+    assert sound.adapter_slope == pytest.approx(1, abs=0.02)
+
+    passes = breakages.changed_weight(f"{ATTENTION}.bias", lambda bias: bias.mul_(1.2))
+    with pytest.raises(VerificationError, match=f"differs is {MLP}") as raised:
+        lora_graph.compile(model, out=tmp_path / "broken", passes=passes, precision="int4")
+    assert float(re.search(r"rms error is ([\d.]+)", str(raised.value))[1]) < sound.rms_with_int4
+
+
+@pytest.mark.parametrize(("precision", "size"), [("fp32", 2e-5), ("int8", 0.02)])
+def test_a_lost_adapter_that_is_inside_the_error_limit_fails_by_its_slope(
+    tmp_path, precision, size
+):
+    faint = tiny.adapt(tiny.model(num_hidden_layers=1), lora_alpha=16 * size * 4)
+    assert "did not survive" in failure(
+        faint, tmp_path, breakages.lost_adapter(), precision=precision
+    )
+
+
+def test_a_model_that_is_itself_nan_is_not_verified(tmp_path):
+    broken = tiny.model(num_hidden_layers=1)
+    broken.model.norm.weight.data[3] = torch.nan
+    assert "itself gives no finite output" in failure(broken, tmp_path, None)
