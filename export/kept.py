@@ -64,7 +64,7 @@ def write_kept(
     for name, adapter in kept.items():
         assert adapter.adapter is not None
         # Any text can be a name, so the file's name holds only its hash.
-        file = f"adapter-{xxhash.xxh3_64_hexdigest(name)}.safetensors"
+        file = f"adapter-{xxhash.xxh3_64_hexdigest(name.encode())}.safetensors"
         for rank, slots in enumerate(split[name]):
             metadata = {"stamp": stamp(manifest.export_id, rank)}
             (folder / rank_folder(rank) / file).write_bytes(save(slots, metadata))

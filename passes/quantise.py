@@ -43,7 +43,7 @@ def quantise(program: fx.GraphModule) -> fx.GraphModule:
         for node in users:
             weight = _matrix(node)
             recipe = weight.target.recipe  # type: ignore[union-attr]
-            if node in routers or (scheme is not Half and recipe.shape[-1] < _NARROWEST):
+            if node in routers or (scheme is not Half and min(recipe.shape[-2:]) < _NARROWEST):
                 continue
             rounded = Int8(recipe) if node in sensitive else scheme(recipe)
             node.replace_input_with(weight, Builder(node).weight(rounded, name_of(weight)))

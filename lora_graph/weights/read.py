@@ -110,9 +110,7 @@ def _stored(recipe: Stored, block: Block) -> torch.Tensor:
     shape, sizes = recipe.shape, extent(block)
     if 0 in sizes:
         return torch.empty(sizes, dtype=recipe.dtype)
-    strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
-    first = sum(span.start * stride for span, stride in zip(block, strides, strict=True))
-    last = sum((span.stop - 1) * stride for span, stride in zip(block, strides, strict=True))
+    strides, first, last = _flat(shape, block)
     if last + 1 - first == math.prod(sizes):
         return _fetch(recipe, (first,), last + 1 - first).view(sizes).to(recipe.dtype)
     # Ranks that take different columns of the same rows share one read of those rows.
@@ -256,12 +254,17 @@ def _reshape(recipe: Reshape, block: Block) -> torch.Tensor:
         return read_block(source, block)
     if not shape or not source.shape or 0 in extent(block):
         return read(source).reshape(shape)[block]
-    # Read the source's leading slices that hold the block's, then cut the block out of them.
-    step, source_step = math.prod(shape[1:]), math.prod(source.shape[1:])
-    first, last = block[0].start * step, block[0].stop * step
-    values = read_rows(source, first // source_step, -(-last // source_step)).reshape(-1)
-    values = values[first % source_step :][: last - first]
-    return values.view(-1, *shape[1:])[(slice(None), *block[1:])]
+    # Read the smallest unbroken stretch of the source that holds the block, and cut it out.
+    strides, first, last = _flat(shape, block)
+    stretch = list(whole(source.shape))
+    for dim, (low, high) in enumerate(np.unravel_index([first, last], source.shape)):
+        stretch[dim] = slice(int(low), int(high) + 1)
+        if low != high:
+            break
+    values = read_block(source, tuple(stretch)).contiguous().view(-1)
+    return values[first - _flat(source.shape, tuple(stretch))[1] :].as_strided(
+        extent(block), strides
+    )
 
 
 @read_block.register
@@ -278,6 +281,14 @@ def _compute(recipe: Computed) -> torch.Tensor:
     op = attrgetter(recipe.op)(torch.ops)
     kwargs = {name: evaluate(value) for name, value in recipe.kwargs}
     return op(*evaluate(recipe.args), **kwargs).to(recipe.dtype)
+
+
+def _flat(shape: Shape, block: Block) -> tuple[list[int], int, int]:
+    """The row-major strides of `shape`, and the places of the block's first and last values."""
+    strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    first = sum(span.start * stride for span, stride in zip(block, strides, strict=True))
+    last = sum((span.stop - 1) * stride for span, stride in zip(block, strides, strict=True))
+    return strides, first, last
 
 
 def _along(block: Block, dim: int, span: slice) -> Block:

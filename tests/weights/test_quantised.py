@@ -86,7 +86,11 @@ class Odd(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.table, self.up, self.down = nn.Embedding(37, 75), nn.Linear(75, 131), nn.Linear(131, 3)
+        self.table, self.up, self.down = (
+            nn.Embedding(37, 75),
+            nn.Linear(75, 131),
+            nn.Linear(131, 19),
+        )
 
     def forward(self, ids):
         return self.down(self.up(self.table(ids)).relu())
