@@ -66,8 +66,13 @@ def _build(config):
     model = build()
     _randomise(model.parameters(), 0.05)
     linear = (torch.nn.Linear, transformers.Conv1D)
-    head = model.get_output_embeddings()
-    names = [n for n, m in model.named_modules() if isinstance(m, linear) and m is not head]
+    multimodal = config.get_text_config() is not config and hasattr(config, "vision_config")
+    targets = set((model.get_decoder() if multimodal else model).modules()) - {
+        model.get_output_embeddings()
+    }
+    names = [
+        name for name, part in model.named_modules() if isinstance(part, linear) and part in targets
+    ]
     model = peft.get_peft_model(
         model, peft.LoraConfig(r=4, lora_alpha=16, target_modules=names)
     ).eval()

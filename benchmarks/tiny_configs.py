@@ -25,8 +25,11 @@ SIZES = [
     (8, "qk_rope_head_dim qk_nope_head_dim rotary_dim"),
     (4, "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num"),
     (2, "num_experts_per_tok moe_topk moe_k top_k_experts index_n_heads"),
-    (1, "n_group topk_group first_k_dense_replace num_dense_layers mamba_n_groups n_groups"),
-    (131, "vocab_size vocab_size_per_layer_input"),
+    (
+        1,
+        "n_group topk_group n_shared_experts first_k_dense_replace num_dense_layers mamba_n_groups n_groups",
+    ),
+    (131, "vocab_size vocab_size_per_layer_input encoder_hash_byte_group_vocab"),
     (128, "max_position_embeddings n_positions max_seq_len max_target_positions"),
     (6, "sliding_window window_size attention_window_size"),
     (16, "hidden_size_per_layer_input linear_key_head_dim linear_value_head_dim index_head_dim"),
@@ -47,6 +50,7 @@ VARIANTS = [
     {"num_key_value_heads": 4, "head_dim": None},
     {"num_hidden_layers": 4, "num_layers": 4},
     {"num_heads": 8},
+    {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0},
     {"head_dim": 64, "v_head_dim": 64},
 ]
 
@@ -63,7 +67,7 @@ def _shrink(cls, sizes, default=None):
     default = default or cls()
     given = {}
     for field in dataclasses.fields(cls):
-        name, value = field.name, getattr(default, field.name, None)
+        name, value = field.name, vars(default).get(field.name)
         if isinstance(value, transformers.PreTrainedConfig):
             given[name] = _shrink(type(value), sizes, value)
         elif name in TOKEN_IDS and value is not None:
@@ -72,6 +76,8 @@ def _shrink(cls, sizes, default=None):
             optional = name in ("q_lora_rank", "sliding_window", "zero_expert_num")
             if value is not None or not optional:
                 given[name] = sizes[name]
+        elif name == "per_layer_config":
+            continue  # derived from the sizes
         elif name == "is_decoder":
             given[name] = True
         elif _is_per_layer(field, value, default):

@@ -33,31 +33,30 @@ def backend(
 
 
 class _Compiled:
-    """One of Dynamo's graphs. Its weights come with each call, and may be any module's."""
+    """One of Dynamo's graphs. Its weights come with each call, and may be any module's.
+
+    Each argument is a weight, a tensor, the size of a tensor's dynamic axis, or a plain number.
+    """
 
     def __init__(
         self, graph: fx.GraphModule, examples: Sequence[Any], options: dict[str, Any]
     ) -> None:
         self.graph, self.options = graph, options
-        self.weights = [place for place, x in enumerate(examples) if _is_weight(x)]
-        self.tensors = [
-            p for p, x in enumerate(examples) if torch.is_tensor(x) and p not in self.weights
+        nodes = graph.graph.find_nodes(op="placeholder")
+        fakes = [node.meta["example_value"] for node in nodes]
+        tensors = [
+            p for p, x in enumerate(examples) if torch.is_tensor(x) and not _wraps_number(nodes[p])
         ]
-        fakes = [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]
+        self.weights = [place for place in tensors if _is_weight(examples[place])]
+        self.tensors = [place for place in tensors if place not in self.weights]
         self.dynamic = {
             place: [dim for dim, size in enumerate(fakes[place].shape) if not isinstance(size, int)]
             for place in self.tensors
         }
-        # Dynamo passes each dynamic size as an argument too.
         axes = {str(fakes[p].shape[dim]): (p, dim) for p in self.tensors for dim in self.dynamic[p]}
-        self.sizes = {
-            p: axes[str(x)]
-            for p, x in enumerate(fakes)
-            if isinstance(x, torch.SymInt) and str(x) in axes
-        }
-        self.numbers = [
-            p for p, x in enumerate(examples) if not torch.is_tensor(x) and p not in self.sizes
-        ]
+        others = [place for place in range(len(nodes)) if place not in tensors]
+        self.sizes = {p: axes[str(fakes[p])] for p in others if str(fakes[p]) in axes}
+        self.numbers = [place for place in others if place not in self.sizes]
         self.exports: dict[tuple[int, ...], tuple[Any, _Export]] = {}
 
     def run(self, *arguments: Any) -> Sequence[Any]:
@@ -88,7 +87,9 @@ class _Bound(nn.Module):
             self.register_parameter(
                 f"weight{place}", nn.Parameter(arguments[place].detach(), False)
             )
-        self.numbers = {place: arguments[place] for place in compiled.numbers}
+        # A numpy scalar has `item` too, and is a constant to the tracer.
+        numbers = {place: arguments[place] for place in compiled.numbers}
+        self.numbers = {p: x.numpy()[()] if torch.is_tensor(x) else x for p, x in numbers.items()}
         self.sizes, self.weights, self.tensors = compiled.sizes, compiled.weights, compiled.tensors
         self.call = lambda given: compiled.graph(*(given[place] for place in range(len(given))))
 
@@ -140,6 +141,11 @@ class _Export:
             else results[f"output{place}"].item()
             for place, is_tensor in enumerate(self.is_tensor)
         ]
+
+
+def _wraps_number(node: fx.Node) -> bool:
+    """Dynamo passes a float that may vary as a tensor, and takes it out again."""
+    return bool(node.users) and all(user.target == "item" for user in node.users)
 
 
 def _is_weight(example: Any) -> bool:

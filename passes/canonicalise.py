@@ -3,6 +3,7 @@
     view, flatten, unsqueeze...    ->  reshape
     transpose, t, movedim...       ->  permute
     split, chunk, unbind, select   ->  slice
+    stack, slice_scatter           ->  cat
     addmm, or matmul by a weight   ->  linear
     dropout, clone, a cast to the same dtype, an assertion  ->  nothing
 
@@ -25,6 +26,7 @@ from lora_graph.graph.program import (
     args,
     dim_of,
     dtype_of,
+    facts,
     is_tensor,
     name_of,
     shape_of,
@@ -54,6 +56,7 @@ _SPLITS = {aten.split, aten.split_with_sizes, aten.chunk, aten.unbind}
 
 
 def canonicalise(program: fx.GraphModule) -> fx.GraphModule:
+    facts(program)  # refuses a module that we did not trace
     _rewrite_each(tidy(program), _respell)
     constants = constant_nodes(program)
     return _rewrite_each(program, lambda build, node: _as_linear(build, node, constants))
@@ -114,14 +117,12 @@ def _respell_indexing(build: Builder, node: fx.Node) -> fx.Node | None:
             return _reshape(build, build.slice(x, dim, index, index + 1), shape)
         case aten.cat.default | aten.concat.default | aten.concatenate.default, parts, dim:
             parts = [build.cast(x, dtype_of(node)) for x in parts if 0 not in shape_of(x)]
-            if len(parts) == 1:
-                return parts[0]
-            return build.call(aten.cat.default, parts, dim % len(shape)) if parts else None
+            return build.cat(parts, dim) if parts else None
         case aten.stack.default, parts, dim if all(map(is_buildable, shape)):
             dim %= len(shape)
             one = (*shape[:dim], 1, *shape[dim + 1 :])
             parts = [build.reshape(build.cast(x, dtype_of(node)), one) for x in parts]
-            return build.call(aten.cat.default, parts, dim)
+            return build.cat(parts, dim)
         case aten.repeat_interleave.self_int, x, int(times), int(dim) if all(
             map(is_buildable, shape)
         ):
@@ -131,8 +132,17 @@ def _respell_indexing(build: Builder, node: fx.Node) -> fx.Node | None:
                 build, build.reshape(x, (*before, 1, *after)), (*before, times, *after)
             )
             return spread and build.reshape(spread, shape)
+        case aten.slice_scatter.default, x, part, dim, start, stop, 1 if _static(shape[dim]):
+            if not isinstance(start, fx.Node) and not isinstance(stop, fx.Node):
+                start, stop, _ = slice(start, stop).indices(shape[dim])
+                before, after = build.slice(x, dim, 0, start), build.slice(x, dim, stop, shape[dim])
+                return build.cat([before, build.cast(part, dtype_of(x)), after], dim)
         case aten.pad.default, x, padding, "constant", fill:
             return build.call(aten.constant_pad_nd.default, x, padding, fill or 0)
+        case aten.add.Tensor, x, y if node.kwargs and is_tensor(y):
+            return build.call(
+                aten.add.Tensor, x, build.call(aten.mul.Tensor, y, node.kwargs["alpha"])
+            )
         case aten.mul.Tensor | aten.div.Tensor, x, 1 if dtype_of(x) == dtype_of(node):
             return x
     return None

@@ -90,7 +90,7 @@ class _Rank:
             stored = build.weight(Values(torch.from_numpy(indices)), f"{build.module}.indices")
             return build.call(aten.index_select.default, x, dim, stored)
         parts = [build.slice(x, dim, start, start + count) for start, count in runs]
-        return build.call(aten.cat.default, parts, dim) if len(parts) > 1 else parts[0]
+        return build.cat(parts, dim)
 
     def _gather(self, x: fx.Node, placement: Split, size: int) -> fx.Node:
         """The pieces must be equal, so pad before; after, drop padding and copies, and sort."""

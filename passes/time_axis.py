@@ -22,6 +22,8 @@ _SHAPED = {
     aten.new_zeros,
     aten.new_ones,
     aten.new_full,
+    aten.new_empty,
+    aten.empty,
 }
 _ON_LEADING_AXES = {
     *(aten.permute.default, aten.one_hot.default, operator.getitem),
@@ -92,9 +94,10 @@ class TimeAxis:
             return ()
         first, last = min(dims), max(dims)
         middle = [size for size in shape[first : last + 1] if size != 1]
+        inner, middle[-1] = middle[-1].as_coeff_Mul()  # as in [tokens * experts, features]
         if middle == [self.batch, self.seq]:
             middle = [self.batch * self.seq]
-        return math.prod(shape[:first]), *middle, math.prod(shape[last + 1 :])
+        return math.prod(shape[:first]), *middle, inner * math.prod(shape[last + 1 :])
 
 
 def _has(size: Any, symbol: Any) -> bool:

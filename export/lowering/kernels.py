@@ -97,6 +97,8 @@ def attention(node: fx.Node, emit: Emitter) -> str | None:
     if mask and shape_of(mask)[-2:] != (shape_of(q)[1], shape_of(k)[1]):
         return None
     heads = {"q_num_heads": shape_of(q)[2] // size, "kv_num_heads": shape_of(k)[2] // size}
+    # ONNX's shape inference takes a width that it could not work out for 0, so spell it out.
+    v = emit.op("Reshape", v, ints(0, 0, shape_of(v)[2]))
     operands = (q, k, v, mask) if mask else (q, k, v)
     return emit.op("Attention", *operands, is_causal=int(causal), scale=float(scale), **heads)
 

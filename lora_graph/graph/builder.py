@@ -4,6 +4,7 @@ import operator
 import re
 from collections.abc import Callable, Sequence
 from functools import cache, reduce
+from itertools import accumulate
 from typing import Any
 
 import sympy
@@ -106,7 +107,19 @@ class Builder:
     def slice(self, x: fx.Node, dim: int, start: int, stop: int, step: int = 1) -> fx.Node:
         if (start, stop, step) == (0, shape_of(x)[dim], 1):
             return x
-        return self.call(aten.slice.Tensor, x, dim % len(shape_of(x)), start, stop, step)
+        dim %= len(shape_of(x))
+        if x.target is aten.cat.default and x.args[1] == dim and step == 1:
+            parts: Any = x.args[0]
+            edges = [0, *accumulate(shape_of(part)[dim] for part in parts)]
+            if start < stop and start in edges and stop in edges:
+                return self.cat(parts[edges.index(start) : edges.index(stop)], dim)
+        return self.call(aten.slice.Tensor, x, dim, start, stop, step)
+
+    def cat(self, parts: Sequence[fx.Node], dim: int) -> fx.Node:
+        parts = [part for part in parts if shape_of(part)[dim] != 0] or parts
+        if len(parts) == 1:
+            return parts[0]
+        return self.call(aten.cat.default, list(parts), dim % len(shape_of(parts[0])))
 
     def cast(self, x: fx.Node, dtype: torch.dtype) -> fx.Node:
         if x.meta["val"].dtype == dtype:
