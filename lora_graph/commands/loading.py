@@ -29,6 +29,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ranks.add_argument(
         "--provider", metavar="NAME", help="an ONNX Runtime execution provider (default: CPU)"
     )
+    ranks.add_argument(
+        "--batch-invariant",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="in int8 and int4, the same tokens whatever the batch or speculation, at some cost in "
+        "speed (default: on)",
+    )
 
 
 def on_every_rank(
@@ -54,4 +61,5 @@ def load_model(args: argparse.Namespace, transport: "Transport", **options: Any)
     with transport.together():
         if transport.processes > 1 and threads > 1:
             share_threads(threads)
-    return load(args.bundle, args.transport, threads, provider=args.provider, **options)
+    options |= {"provider": args.provider, "batch_invariant": args.batch_invariant}
+    return load(args.bundle, args.transport, threads, **options)

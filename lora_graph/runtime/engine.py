@@ -37,7 +37,9 @@ class _Work:
 
 
 class Engine:
-    def __init__(self, stepper: Stepper, max_batch: int, prefix_cache: int) -> None:
+    def __init__(
+        self, stepper: Stepper, max_batch: int, prefix_cache: int, batch_invariant: bool
+    ) -> None:
         self.stepper, self._decoder = stepper, stepper.decoder
         self._transport = stepper.schedule.transport
         manifest, decoder = stepper.schedule.manifest, stepper.decoder
@@ -60,6 +62,11 @@ class Engine:
 
         rewinds = all(state.kind == "appended" for state in stepper.schedule.states)
         self._speculates = decoder.cached and rewinds
+        # A lone token takes other kernels than several do, and they round otherwise. Where products
+        # quantise their inputs, that last bit grows until it changes tokens. So there a lone token
+        # runs with a filler after it, and gets the very logits that it would get in any other step.
+        quantised = manifest.precision in ("int8", "int4")
+        self._fillers = int(batch_invariant and quantised and self._speculates)
         self._token_cost = TOKEN_COST[manifest.precision]
         self._prefixes = Prefixes(manifest, decoder, prefix_cache)
         self._batches: dict[str | None, Batch] = {}
@@ -173,7 +180,7 @@ class Engine:
             else []
             for request in (work.request for work in works)
         ]
-        if length := draft_length(chances, self._token_cost):
+        if length := draft_length(chances, self._token_cost, self._fillers):
             for work, own in zip(works, chances, strict=True):
                 if work.request.lookup:
                     work.draft = work.request.lookup.draft(min(length, len(own)))
@@ -181,13 +188,11 @@ class Engine:
     def _run(self, batch: Batch, works: list[_Work], adapter: str | None) -> None:
         self._add_drafts(works)
         pasts = [work.request.seen for work in works]
-        feeds = step_feeds(
-            self._decoder,
-            [work.tokens + work.draft for work in works],
-            pasts,
-            [range(len(work.tokens) - 1, work.width) for work in works],
-        )
-        batch.reserve(0, max(pasts) + max(work.width for work in works))
+        filler = [0] if self._fillers and self._room(works) > 1 else []
+        rows = [work.tokens + (work.draft if work.width > 1 else filler) for work in works]
+        wanted = [range(len(work.tokens) - 1, work.width) for work in works]
+        feeds = step_feeds(self._decoder, rows, pasts, wanted)
+        batch.reserve(0, max(pasts) + max(map(len, rows)))
         for work in works:
             if not work.request.seen:
                 batch.cache.clear(work.row)

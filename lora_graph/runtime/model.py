@@ -38,6 +38,7 @@ def load(
     provider: str | None = None,
     max_batch: int = MAX_BATCH,
     prefix_cache_mb: int = 0,
+    batch_invariant: bool = True,
 ) -> "Model":
     """Open a bundle. Under MPI, every rank makes the same calls and gets the same results.
 
@@ -45,6 +46,8 @@ def load(
     provider: one of ONNX Runtime's execution providers, to try before the CPU.
     max_batch: the most prompts that run at once. Others wait their turn.
     prefix_cache_mb: memory, over all ranks, for reusing the work on prompts that start alike.
+    batch_invariant: in int8 and int4, keep batching and speculation from changing any token.
+        Without it, decoding is faster and as accurate, but a near tie may fall either way.
     """
     link = open_transport(transport)
     with link.together():
@@ -69,22 +72,22 @@ def load(
                 "Copy one bundle to all hosts."
             )
         schedule = Schedule(opened, link, threads or link.default_threads(), provider)
-    return Model(opened, schedule, max_batch, prefix_cache_mb << 20)
+    if manifest.decoder is None:
+        return Model(opened, schedule, None)
+    stepper = Stepper(schedule, manifest.decoder)
+    return Model(
+        opened, schedule, Engine(stepper, max_batch, prefix_cache_mb << 20, batch_invariant)
+    )
 
 
 class Model:
     """A loaded bundle. Threads may share it; their prompts then run as one batch."""
 
-    def __init__(
-        self, bundle: Bundle, schedule: Schedule, max_batch: int, prefix_cache: int
-    ) -> None:
+    def __init__(self, bundle: Bundle, schedule: Schedule, engine: Engine | None) -> None:
         self.bundle, self.manifest, self.transport = bundle, bundle.manifest, schedule.transport
-        self._schedule = schedule
+        self._schedule, self._engine = schedule, engine
         self._lock = threading.RLock()
         self._closed = False
-        decoder = self.manifest.decoder
-        self._stepper = Stepper(schedule, decoder) if decoder else None
-        self._engine = Engine(self._stepper, max_batch, prefix_cache) if self._stepper else None
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -103,10 +106,10 @@ class Model:
     def run(self, inputs: Mapping[str, ArrayLike], adapter: str | None = None) -> Arrays:
         """The model's `forward`: arrays by argument name in, arrays by field name out."""
         self._schedule.check_adapter(adapter)
-        if self._stepper:
-            ids, real = check_batch(self.manifest, self._stepper.decoder.ids, inputs)
+        if engine := self._engine:
+            ids, real = check_batch(self.manifest, engine.ids.name, inputs)
             with self._running():
-                return forward(self._stepper, ids, real, adapter)
+                return forward(engine.stepper, ids, real, adapter)
         feeds = check_inputs(self.manifest, inputs)
         with self._running():
             return self._schedule.run(
@@ -186,7 +189,7 @@ class Model:
 
     def close(self) -> None:
         with self._lock:
-            self._closed, self._engine, self._stepper = True, None, None
+            self._closed, self._engine = True, None
             self._schedule.close()
 
     def __enter__(self) -> Self:

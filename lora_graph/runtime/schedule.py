@@ -16,6 +16,8 @@ from lora_graph.runtime.transport import Transport
 
 Arrays = dict[str, np.ndarray]
 
+_view = ort.OrtValue.ortvalue_from_numpy  # It shares the memory of a contiguous array.
+
 
 @dataclass
 class Plan:
@@ -40,10 +42,10 @@ class _Stage:
         binding = self.session.io_binding()
         for name in self.inputs:
             if name in values:  # An adapter's slot may stay empty.
-                binding.bind_cpu_input(name, values[name])
+                binding.bind_ortvalue_input(name, _view(values[name]))
         for name in self.outputs:
             if name in into:
-                binding.bind_ortvalue_output(name, ort.OrtValue.ortvalue_from_numpy(into[name]))
+                binding.bind_ortvalue_output(name, _view(into[name]))
             else:
                 binding.bind_output(name)
         run = partial(self.session.run_with_iobinding, binding)

@@ -66,6 +66,11 @@ def open_session(
     options = ort.SessionOptions()
     options.log_severity_level = 4  # Failures reach us as exceptions.
     options.enable_mem_pattern = False  # It keeps a plan for every shape that it has ever seen.
+    options.execution_order = (
+        ort.ExecutionOrder.PRIORITY_BASED
+    )  # The file's, which keeps caches warm.
+    # Weights are cast and transposed once, at load; by default, only those under 1 GB.
+    options.add_session_config_entry("optimization.constant_folding_max_output_size_in_bytes", "0")
     if _shared_threads:
         options.use_per_session_threads = False
     else:

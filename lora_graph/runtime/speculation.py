@@ -19,7 +19,7 @@ _LONG_MATCH = len(_PRIOR) - 1
 
 # What one more token adds to a step, as a share of reading the weights. These are constants, not
 # timings, so that every rank and every run makes the same steps.
-TOKEN_COST: dict[Precision, float] = {"fp32": 0.08, "fp16": 0.08, "int8": 0.1, "int4": 0.2}
+TOKEN_COST: dict[Precision, float] = {"fp32": 0.1, "fp16": 0.1, "int8": 0.14, "int4": 0.3}
 
 
 class Lookup:
@@ -71,14 +71,17 @@ class Lookup:
             end = self._source
 
 
-def draft_length(chances: Sequence[Sequence[float]], token_cost: float) -> int:
-    """The length that gives a batch the most tokens for its time. Every row pays for all of it."""
+def draft_length(chances: Sequence[Sequence[float]], token_cost: float, free: int = 0) -> int:
+    """The length that gives a batch the most tokens for its time.
+
+    Every row pays for the whole length, but for `free` tokens that it would run anyway.
+    """
     rows = len(chances)
-    tokens, best, best_rate = float(rows), 0, rows / (1 + token_cost * rows)
+    tokens, best, best_rate = float(rows), 0, rows / (1 + token_cost * rows * (1 + free))
     for length in range(1, max(map(len, chances)) + 1):
         tokens += sum(row[length - 1] for row in chances if len(row) >= length)
-        # A margin, since a step wider than one token leaves the fastest kernels.
-        rate = tokens / (1.1 + token_cost * rows * (length + 1))
+        # With a margin, for the logits of the guesses and for leaving the one-token kernels.
+        rate = tokens / (1.1 + token_cost * rows * (1 + max(length, free)))
         if rate > best_rate:
             best, best_rate = length, rate
     return best
