@@ -9,6 +9,7 @@ import numpy as np
 
 from lora_graph.errors import VerificationError
 from lora_graph.manifest import Verdict
+from lora_graph.verify.agreement import ends_in_split_logits
 from lora_graph.verify.blame import distance, first_difference, wrong_ranks
 from lora_graph.verify.four_bits import FourBits
 from lora_graph.verify.limits import INT4_ROUNDING, LIMITS, TOP1_SLACK, allowance
@@ -50,6 +51,12 @@ class Comparison:
             self._judge_exact(verdict, largest)
         else:
             self._judge_rounded(verdict, rms)
+        apart_from = self.results[0].apart_from
+        if apart_from and ends_in_split_logits(self.manifest):
+            raise VerificationError(
+                "The ranks' hidden states differ, so a collective is missing, or a weight that all "
+                f"hold differs. The first module that differs is {apart_from}."
+            )
         return verdict
 
     def _judge_exact(self, verdict: Verdict, largest: np.ndarray) -> None:

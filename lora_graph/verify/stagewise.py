@@ -19,18 +19,19 @@ from lora_graph.runtime.inputs import check_inputs
 from lora_graph.runtime.sessions import input_names, open_session
 from lora_graph.runtime.states import zero_states
 from lora_graph.runtime.steps import step_feeds
+from lora_graph.verify.agreement import Values, alike, carries_a_difference, pieces
 from lora_graph.verify.files import read_graph
 from lora_graph.verify.probe import Outputs, Probe, Step, as_matrix
 from lora_graph.verify.sketch import sketch
 
 TRAIL_BUCKETS = 16
-Values = dict[str, np.ndarray]
 
 
 @dataclass
 class Result:
     outputs: Outputs = field(default_factory=dict)
     trail: Outputs = field(default_factory=dict)  # a sketch of each all-reduce, by its output
+    apart_from: str | None = None  # the module from which on the ranks' hidden states differ
 
 
 def run_stagewise(bundle: Bundle, runs: Sequence[tuple[Probe, str | None]]) -> list[Result]:
@@ -63,10 +64,11 @@ def run_stagewise(bundle: Bundle, runs: Sequence[tuple[Probe, str | None]]) -> l
                 raise VerificationError(
                     f"{stage.file} of rank {rank} does not run: {error}"
                 ) from error
+        live = {name for name, last in last_reads.items() if last > index}
         for run in active:
             if stage.collective:
-                run.exchange(stage.collective)
-            run.keep({name for name, last in last_reads.items() if last > index})
+                run.exchange(stage.collective, live)
+            run.keep(live)
     return [run.finish() for run in active]
 
 
@@ -105,18 +107,23 @@ class _Run:
             values |= zip(writes, session.run(writes, feeds), strict=True)
             before = values
 
-    def exchange(self, collective: Collective) -> None:
-        sums = []
+    def exchange(self, collective: Collective, live: set[str]) -> None:
+        sums, apart = [], False
         for step, ranks in zip(self.steps, zip(*self.values, strict=True), strict=True):
-            pieces = _pieces(ranks, collective.input)
+            terms = pieces(ranks, collective.input)
             if collective.kind == "all_gather":
-                joined = np.concatenate(pieces, collective.axis)
+                joined = np.concatenate(terms, collective.axis)
             else:
-                joined = np.asarray(sum(pieces[1:], pieces[0]))
+                joined = np.asarray(sum(terms[1:], terms[0]))
                 places = self._output_places if WANTED in collective.shape else self._input_places
                 sums.append(places(step, joined))
             for values in ranks:
                 values[collective.output] = joined
+            apart = apart or (bool(sums) and carries_a_difference(collective, ranks, live))
+        if sums:
+            self.result.apart_from = (
+                (self.result.apart_from or collective.module) if apart else None
+            )
         if sums and len({rows.shape[1] for rows in sums}) == 1:
             self.result.trail[collective.output] = sketch(np.concatenate(sums), TRAIL_BUCKETS)
 
@@ -131,7 +138,7 @@ class _Run:
         for name in self.outputs:
             rows = []
             for step, ranks in zip(self.steps, zip(*self.values, strict=True), strict=True):
-                value, *others = (self._output_places(step, v) for v in _pieces(ranks, name))
+                value, *others = (self._output_places(step, v) for v in pieces(ranks, name))
                 self._check_agreement(name, value, others)
                 if step and decoder and decoder.split_logits and name == decoder.logits:
                     self._check_local_logits(step, ranks, value)
@@ -158,39 +165,23 @@ class _Run:
     def _check_agreement(self, name: str, value: np.ndarray, others: list[np.ndarray]) -> None:
         """Under MPI each rank answers for itself, and only rank 0 is held to the reference."""
         for rank, other in enumerate(others, 1):
-            if not _alike(value, other):
+            if not alike(value, other):
+                since = self.result.apart_from
                 raise VerificationError(
                     f"Ranks 0 and {rank} end with different {name} on {self.probe.name}: a "
                     "collective is missing, or a weight that both hold differs."
+                    + (f" The first module that differs is {since}." if since else "")
                 )
 
     def _check_local_logits(self, step: Step, ranks: Sequence[Values], logits: np.ndarray) -> None:
         """Generation chooses tokens from what the ranks hold before the last gather."""
         layout = self.manifest.vocab_layout
         assert layout is not None
-        for rank, piece in enumerate(_pieces(ranks, self.manifest.collectives[-1].input)):
+        for rank, piece in enumerate(pieces(ranks, self.manifest.collectives[-1].input)):
             ids = layout.tokens(rank)
             local = self._output_places(step, piece)[:, : len(ids)]
-            if not _alike(logits[:, ids.start : ids.stop], local):
+            if not alike(logits[:, ids.start : ids.stop], local):
                 raise VerificationError(
                     f"Rank {rank}'s logits change after the last gather, though the manifest says "
                     "that they are finished before it."
                 )
-
-
-def _pieces(ranks: Sequence[Values], name: str) -> list[np.ndarray]:
-    if not all(name in values for values in ranks):
-        raise VerificationError(f"No stage yields {name}, which the manifest expects.")
-    pieces = [values[name] for values in ranks]
-    if len({piece.shape for piece in pieces}) > 1:
-        raise VerificationError(f"The ranks disagree on the shape of {name}.")
-    return pieces
-
-
-def _alike(first: np.ndarray, second: np.ndarray) -> bool:
-    if first.shape != second.shape:
-        return False
-    if np.array_equal(first, second):
-        return True
-    scale = np.abs(first).max(initial=0, where=np.isfinite(first))
-    return np.allclose(first, second, rtol=0, atol=1e-5 * scale, equal_nan=True)

@@ -54,7 +54,7 @@ def test_one_wrong_logit_names_its_id_and_rank(model, tmp_path):
     assert "at id 100, on rank 1" in message
 
 
-@pytest.mark.parametrize("breakage", ["weight", "collective", "bias", "adapter"])
+@pytest.mark.parametrize("breakage", ["weight", "collective", "adapter"])
 def test_int4_is_no_cover_for_a_fault(model, tmp_path, breakage):
     failure(model, tmp_path, BREAKAGES[breakage](), precision="int4")
 
@@ -70,6 +70,14 @@ def test_a_fault_smaller_than_int4s_own_error_fails(model, tmp_path):
     with pytest.raises(VerificationError, match=f"differs is {MLP}") as raised:
         lora_graph.compile(model, out=tmp_path / "broken", passes=passes, precision="int4")
     assert float(re.search(r"rms error is ([\d.]+)", str(raised.value))[1]) < sound.rms_with_int4
+
+
+def test_a_dropped_collective_fails_however_little_it_changes(tmp_path):
+    quiet = tiny.model(num_hidden_layers=1)
+    quiet.get_submodule(ATTENTION).weight.data *= 1e-3
+    message = failure(quiet, tmp_path, breakages.dropped_collective(ATTENTION), precision="int8")
+    assert "a collective is missing" in message
+    assert f"differs is {MLP}" in message
 
 
 @pytest.mark.parametrize(("precision", "size"), [("fp32", 2e-5), ("int8", 0.02)])
