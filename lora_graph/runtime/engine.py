@@ -190,7 +190,9 @@ class Engine:
         pasts = [work.request.seen for work in works]
         filler = [0] if self._fillers and self._room(works) > 1 else []
         rows = [work.tokens + (work.draft if work.width > 1 else filler) for work in works]
-        wanted = [range(len(work.tokens) - 1, work.width) for work in works]
+        wanted = [[*range(len(work.tokens) - 1, work.width)] for work in works]
+        if len(works) == len(wanted[0]) == 1:  # The last layers run only on the wanted tokens.
+            wanted[0] += filler
         feeds = step_feeds(self._decoder, rows, pasts, wanted)
         batch.reserve(0, max(pasts) + max(map(len, rows)))
         for work in works:

@@ -30,8 +30,9 @@ def loaded(llama):
 
 @pytest.fixture
 def compiled(tmp_path):
-    def compile_and_load(module, inputs=None, ranks=2, **options):
-        lora_graph.compile(module, inputs, ranks=ranks, out=tmp_path / "bundle", verify=False)
-        return load(tmp_path / "bundle", threads=1, **options)
+    def compile_and_load(module, inputs=None, ranks=2, precision="fp32", **options):
+        out = tmp_path / "bundle"
+        lora_graph.compile(module, inputs, ranks=ranks, precision=precision, out=out, verify=False)
+        return load(out, threads=1, **options)
 
     return compile_and_load

@@ -193,6 +193,15 @@ def test_speculation_saves_steps_where_text_repeats_and_changes_no_token(compile
             assert fast_steps < plain_steps / 2
 
 
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_quantised_logits_are_the_same_bits_in_a_batch_and_with_speculation(compiled, precision):
+    options = {"max_new_tokens": 60, "ignore_eos": True, "logprobs": 1}
+    with compiled(tiny.model(), precision=precision) as model:
+        solo = [model.complete([prompt], speculate=False, **options)[0] for prompt in PROMPTS]
+        assert [model.complete([prompt], **options)[0] for prompt in PROMPTS] == solo
+        assert model.complete(PROMPTS, **options) == solo
+
+
 def test_the_cache_is_refilled_where_the_rope_changes(compiled):
     factors = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
     rope = {"rope_type": "longrope", "rope_theta": 100.0, **factors}
