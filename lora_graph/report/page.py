@@ -1,5 +1,6 @@
 """The report as one page that draws the ranks side by side. It loads nothing and runs nothing."""
 
+import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import groupby
@@ -54,6 +55,7 @@ def write_page(manifest: Manifest, bundle: Path, path: Path) -> None:
         widest=max((size for row in rows for size in row.sizes), default=0) or 1,
         repeats=_repeats(manifest.collectives),
         text=text,
+        parts=re.compile(r"(?<=[.+])").split,
         over_layers=over_layers,
         unit_bytes=unit_bytes,
     )
@@ -96,7 +98,7 @@ def _repeats(collectives: list[Collective]) -> list[Repeat]:
         return tuple(parts[: number + 1])
 
     def pattern(members: list[Collective]) -> list[object]:
-        return [(c.kind, over_layers(c.module), c.shape) for c in members]
+        return [(c.kind, over_layers(c.module), unit_bytes([c])) for c in members]
 
     layers = [list(members) for _, members in groupby(collectives, layer)]
     runs = [list(run) for _, run in groupby(layers, pattern)]

@@ -3,6 +3,7 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from lora_graph.graph.capture import name_outputs
 from lora_graph.manifest import Manifest
 from lora_graph.models.source import Source
+from lora_graph.progress import progress
 from lora_graph.verify.probe import Outputs, Probe
 
 
@@ -48,7 +50,7 @@ class Eager:
         first = first if "logits_to_keep" in self._takes else 0
         if first:
             arguments["logits_to_keep"] = ids.shape[1] - first
-        with torch.no_grad():
+        with torch.no_grad(), _progress_through(self.reference.module):
             result = self.reference.module(**self.source.constants | arguments)
         named = name_outputs(result)
         return {o.name: named[o.name].detach().numpy() for o in self.manifest.outputs}, first
@@ -65,3 +67,21 @@ class Eager:
         for probe in probes:
             yield {name: probe.compared(value[row:], start) for name, value in outputs.items()}
             row += len(probe.inputs[name])
+
+
+@contextmanager
+def _progress_through(model: torch.nn.Module) -> Iterator[None]:
+    layers = [
+        m for owner in model.modules() if isinstance(owner, torch.nn.ModuleList) for m in owner
+    ]
+    with (
+        progress("Running the model", total=len(layers), unit="layer") as bar,
+        ExitStack() as hooks,
+    ):
+
+        def advance(*_: object) -> None:
+            bar.update()
+
+        for layer in [] if bar.disable else layers:
+            hooks.enter_context(layer.register_forward_hook(advance))
+        yield
