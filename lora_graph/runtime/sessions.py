@@ -57,10 +57,12 @@ def open_session(
     *,
     folder: Path | None = None,
     alone: bool = False,
+    pack: bool = True,
 ) -> ort.InferenceSession:
     """Open a file, or a serialised model whose weights lie under `folder`.
 
     Unless it runs `alone`, a session takes turns with others, and leaves them its cores and memory.
+    To `pack` float weights pays only in a session that runs many times.
     """
     check_threads(threads)
     options = ort.SessionOptions()
@@ -76,6 +78,8 @@ def open_session(
     else:
         # Given a count, ONNX Runtime also leaves the threads on the cores that we inherited.
         options.intra_op_num_threads = threads or usable_cores()
+    if not pack:
+        options.add_session_config_entry("session.disable_prepacking", "1")
     if folder:
         options.add_session_config_entry(
             "session.model_external_initializers_file_folder_path", str(folder)
