@@ -46,7 +46,8 @@ def assemble(model: Any, inputs: Any, adapter: Saved | None, tokenizer: Any) -> 
             unmerged.load_json(adapter.folder.path)
         module, weights, updates = unmerged.separate()
     source = Source(module, weights, updates, {}, {}, unmerged.reference, _pin(model), notes=notes)
-    source.adapter, source.tokenizer = adapter and adapter.pin.result(), given_tokenizer(tokenizer)
+    source.adapter = adapter.pin.result() if adapter else None
+    source.tokenizer = given_tokenizer(tokenizer)
     _require_weights(source)
     if inputs is not None:
         source.examples, source.constants = bind_inputs(module, inputs)

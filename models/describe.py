@@ -20,7 +20,7 @@ _GENERATOR_INPUTS = {"input_ids", "attention_mask"}
 def describe(source: Source, reference: Any, saved: Saved | None, adapter: Saved | None) -> None:
     model: Any = source.module
     tasks.check_one_stack(type(model), model.config, source.model.name)
-    source.context = tasks.context(model.config)
+    source.context = tasks.context(model)
     given = source.examples.keys()
     source.causal_lm = tasks.is_causal_lm(model) and given <= _GENERATOR_INPUTS
     if source.causal_lm or not given:

@@ -53,10 +53,9 @@ def lazy_copy(model: nn.Module) -> Any:
             copies[id(tensor)] = lazy_parameter(recipes.setdefault(place, recipe))
     for module in model.modules():
         if isinstance(module, nn.Linear) and _is_four_bit(module.weight):
-            plain = copies[id(module)] = nn.Linear(
-                module.in_features, module.out_features, device="meta"
-            )
+            plain: Any = nn.Linear(module.in_features, module.out_features, device="meta")
             plain.weight, plain.bias = copies[id(module.weight)], copies.get(id(module.bias))
+            copies[id(module)] = plain
     try:
         with _WideningCopies():
             copied = copy.deepcopy(model, copies)

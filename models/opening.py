@@ -46,7 +46,7 @@ def open_source(
 
 def reopen(model: Pin, adapter: Pin | None = None) -> "Source":
     """The sources of an export, if they still are what was pinned."""
-    source = open_source(locator(model), adapter=adapter and locator(adapter))
+    source = open_source(locator(model), adapter=locator(adapter) if adapter else None)
     for pinned, found in ((model, source.model), (adapter, source.adapter)):
         if pinned and found and not same_content(pinned, found):
             raise InputError(

@@ -26,7 +26,7 @@ def choose_class(config: Any, options: dict[str, Any], keys: Iterable[str]) -> A
     mapping = options.get("auto_mapping")
     trained = mapping.get("base_model_class") if isinstance(mapping, dict) else None
     listed = config.architectures if isinstance(config.architectures, list) else []
-    named = [getattr(transformers, str(name), None) for name in (trained, *listed)]
+    named: list[Any] = [getattr(transformers, str(name), None) for name in (trained, *listed)]
     named = [cls for cls in named if getattr(cls, "config_class", None) is type(config)]
     task = str(options.get("task_type"))
     bare = _classes(config, "FEATURE_EXTRACTION")
@@ -105,6 +105,13 @@ def vocabulary_rows(model: Any) -> int:
     return len(model.get_input_embeddings().weight)
 
 
-def context(config: Any) -> int | None:
-    length = getattr(config.get_text_config(), "max_position_embeddings", None)
-    return length if isinstance(length, int) and length > 0 else None
+def context(model: Any) -> int | None:
+    length = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if not isinstance(length, int) or length < 1:
+        return None
+    # A position table with a padding row, as RoBERTa has, counts from the row after it.
+    for table in model.modules():
+        is_padded = isinstance(table, torch.nn.Embedding) and table.padding_idx is not None
+        if is_padded and len(table.weight) == length and table is not model.get_input_embeddings():
+            return length - table.padding_idx - 1
+    return length

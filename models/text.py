@@ -1,6 +1,7 @@
 """A model's tokenizer and stop tokens. An adapter's folder may bring its own."""
 
 import codecs
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -74,7 +75,7 @@ def load_tokenizer(config: Any, folders: list[Folder]) -> Any:
     if not any(map(has_vocabulary, folders)):
         return None
     tokenizer = _load(config, {name: folder.fetch(name) for name, folder in files.items()})
-    tokenizer.name_or_path = config.name_or_path
+    tokenizer.model_max_length = sys.maxsize  # the model's context is the limit that counts
     for folder in reversed(folders):
         tokenizer.chat_template = tokenizer.chat_template or _template(folder)
     return tokenizer
@@ -109,4 +110,6 @@ def stop_tokens(model: Any, rows: int, tokenizer: Any, folders: Iterable[Folder]
     found = [getattr(holder, "eos_token_id", None) for holder in holders]
     found += [folder.json(_GENERATION).get("eos_token_id") for folder in folders]
     tokens = [token for one in found for token in (one if isinstance(one, list) else [one])]
-    return sorted({token for token in tokens if isinstance(token, int) and 0 <= token < rows})
+    if wrong := [token for token in tokens if not isinstance(token, int | None)]:
+        raise InputError(f"The eos_token_id {wrong[0]!r} is no token's id. Mend {_GENERATION}.")
+    return sorted({token for token in tokens if token is not None and 0 <= token < rows})

@@ -109,5 +109,6 @@ class Unmerged:
 def _peel(weight: Recipe, updates: tuple[Update, ...]) -> tuple[Recipe, tuple[Update, ...]]:
     """A residual, such as PiSSA's, is one more update to the base's own weight."""
     while isinstance(weight, Folded):
-        weight, updates = weight.source, (weight.update, *updates)
+        updates = (weight.update, *updates)
+        weight = weight.source
     return weight, updates

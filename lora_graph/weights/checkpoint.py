@@ -4,6 +4,7 @@ import json
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -11,6 +12,8 @@ from safetensors.torch import _TYPES
 
 from lora_graph.errors import InputError
 from lora_graph.weights.recipes import Recipe, Stored, Values
+
+_DTYPES: dict[str, Any] = _TYPES
 
 
 def stored_tensors(files: Iterable[Path]) -> dict[str, Recipe]:
@@ -28,7 +31,7 @@ def _safetensors(file: Path) -> dict[str, Recipe]:
             start = stream.tell()
         return {
             key: Stored(
-                file, start + at["data_offsets"][0], tuple(at["shape"]), _TYPES[at["dtype"]]
+                file, start + at["data_offsets"][0], tuple(at["shape"]), _DTYPES[at["dtype"]]
             )
             for key, at in header.items()
             if key != "__metadata__"
@@ -54,9 +57,9 @@ def _pickled(file: Path) -> dict[str, Recipe]:
     return {key: _located(file, tensor) for key, tensor in tensors.items()}
 
 
-def _located(file: Path, tensor: torch.Tensor) -> Recipe:
+def _located(file: Path, tensor: Any) -> Recipe:
     if not tensor.is_meta:
         return Values(tensor)
-    start = tensor.untyped_storage()._checkpoint_offset  # type: ignore[attr-defined]
+    start = tensor.untyped_storage()._checkpoint_offset
     offset = start + tensor.storage_offset() * tensor.itemsize
     return Stored(file, offset, tuple(tensor.shape), tensor.dtype)

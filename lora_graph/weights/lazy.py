@@ -74,7 +74,7 @@ class Lazy(torch.Tensor):
             return (_linear if op is F.linear else op)(*args, **(kwargs or {}))
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if op in _RULES and (result := _RULES[op](*args, **kwargs)) is not None:
             if isinstance(result, Recipe):

@@ -291,6 +291,12 @@ def test_settings_without_a_vocabulary_go_over_the_bases(adapter):
     )
 
 
+def test_stop_token_that_is_no_id_is_refused(adapter):
+    (adapter / "generation_config.json").write_text(json.dumps({"eos_token_id": "7"}))
+    with pytest.raises(InputError, match="eos_token_id '7'"):
+        open_source(adapter=adapter)
+
+
 def test_json_adapter_on_the_built_in_model(tmp_path):
     model = tiny.perturb(builtin.build_model())
     model.blocks[0].up = tiny.perturb(LoRALinear(model.blocks[0].up.base, rank=2, alpha=3))

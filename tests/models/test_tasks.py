@@ -70,6 +70,7 @@ def test_encoder_of_a_masked_model_has_no_random_pooler(tmp_path):
     source = open_source(adapter=tiny.save(adapted, tmp_path / "adapter"))
     assert_same_model(source, adapted, "last_hidden_state")
     assert source.module.pooler is None
+    assert source.context == 127  # positions start after the padding row
 
 
 @pytest.fixture(scope="module")
