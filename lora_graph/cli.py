@@ -3,6 +3,7 @@
 import argparse
 import errno
 import gc
+import io
 import logging
 import os
 import signal
@@ -98,6 +99,8 @@ class _PrintVersion(argparse.Action):
 
 def _set_up_process(command: str) -> None:
     signal.signal(signal.SIGTERM, _terminate)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the locale cannot show.
+        sys.stdout.reconfigure(errors="backslashreplace")
     if command not in MAY_IMPORT_TORCH:
         return
     # Imports and tracing make millions of objects that stay, and each collection walks them all.

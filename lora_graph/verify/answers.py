@@ -51,10 +51,10 @@ def answer(
     with load(folder) as model:
         manifest, tokenizer, decoder = model.manifest, model.tokenizer, model.engine.stepper.decoder
         rows = [_encode(model, prompt, number) for number, prompt in enumerate(prompts, 1)]
+        kept = manifest.kept_adapters.get(adapter or "")
+        eager = Eager(reopen(manifest.model, kept.source if kept else manifest.adapter), manifest)
         ours = model.generate(rows, max_new_tokens, adapter=adapter)
         context = model.engine.context
-    pin = manifest.kept_adapters[adapter].source if adapter else manifest.adapter
-    eager = Eager(reopen(manifest.model, pin), manifest)
     budgets = [min(max_new_tokens, context - len(row)) for row in rows]
     adapted = _generate(eager, decoder, rows, budgets, "The adapted model")
     bases: list[Any] = [None] * len(rows)

@@ -51,10 +51,11 @@ def run_stagewise(bundle: Bundle, runs: Sequence[tuple[Probe, str | None]]) -> l
         for rank in ranks
         if name is not None
     }
+    pack = manifest.precision in ("int8", "int4")  # Integer kernels crawl without it.
     for index, stage in enumerate(progress("Running the bundle", schedule, unit="stage")):
         for rank in ranks:
             try:
-                session = open_session(bundle.stage_path(rank, index))
+                session = open_session(bundle.stage_path(rank, index), pack=pack)
                 for run in active:
                     run.advance(session, rank, factors.get((run.adapter, rank), {}))
                 del session
