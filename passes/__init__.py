@@ -12,6 +12,7 @@ from lora_graph.passes.canonicalise import canonicalise
 from lora_graph.passes.fold_adapters import fold_adapters
 from lora_graph.passes.fold_constants import fold_constants
 from lora_graph.passes.fuse import fuse
+from lora_graph.passes.fuse_attention import fuse_attention
 from lora_graph.passes.insert_collectives import insert_collectives
 from lora_graph.passes.match_attention import match_attention
 from lora_graph.passes.match_gelu import match_gelu
@@ -61,5 +62,6 @@ PASSES: tuple[Pass, ...] = (
     select_logits,  # from here on, each rank has its own program
     add_state,
     fuse,
+    fuse_attention,
     quantise,
 )

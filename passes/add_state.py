@@ -117,11 +117,10 @@ class _Step:
     def positions(self) -> fx.Node:
         """Padding repeats a row's last position, so that it stays inside any table."""
         past = self.top.reshape(self.past_lengths, (self.time.batch, 1))
-        return self.top.call(
-            aten.add.Tensor,
-            self.top.call(aten.minimum.default, self.places, self.last_places),
-            past,
-        )
+        places = self.top.call(aten.minimum.default, self.places, self.last_places)
+        positions = self.top.call(aten.add.Tensor, places, past)
+        positions.meta["positions"] = True
+        return positions
 
     @cached_property
     def lengths(self) -> tuple[fx.Node, ...]:
@@ -164,9 +163,8 @@ class _Step:
         pasts = [
             self._new_state(build, f"{name}_{self.layer}", shape) for name in ("keys", "values")
         ]
-        step = build.call(
-            ops.cached_attention, *qkv, *pasts, *self.lengths, sinks, padded, scale, softcap, window
-        )
+        options = None, None, sinks, scale, softcap, window
+        step = build.call(ops.cached_attention, *qkv, *pasts, *self.lengths, *options)
         result, *presents = (build.call(operator.getitem, step, index) for index in range(3))
         for past, present in zip(pasts, presents, strict=True):
             self._carry(past, present, "appended")

@@ -105,20 +105,36 @@ def attention(node: fx.Node, emit: Emitter) -> str | None:
 
 @lowering(ops.cached_attention)
 def cached_attention(node: fx.Node, emit: Emitter) -> list[str]:
-    *tensors, new_lengths, last_positions, longest, sinks, size, scale, softcap, window = args(node)
-    q, k = tensors[:2]
-    unused = [None] * 4
+    *tensors, new_lengths, last_positions, longest, cos, sin, sinks, scale, softcap, window = args(
+        node
+    )
+    _, kv_heads, _, size = shape_of(tensors[3])
     return emit.op_with_outputs(
         3,
         "GroupQueryAttention",
-        *(*tensors, last_positions, longest, *unused, sinks, *unused, new_lengths),
+        *(*tensors, last_positions, longest, cos, sin, None, None, sinks, *[None] * 4, new_lengths),
         domain=MICROSOFT,
-        num_heads=shape_of(q)[2] // size,
-        kv_num_heads=shape_of(k)[2] // size,
+        num_heads=node.meta["val"][0].shape[2] // size,
+        kv_num_heads=kv_heads,
+        do_rotary=int(cos is not None),
         scale=float(scale),
         softcap=float(softcap),
         local_window_size=window or -1,
     )
+
+
+@lowering(ops.by_position)
+def by_position(node: fx.Node, emit: Emitter) -> str:
+    x, positions, longest = args(node)
+
+    def blank() -> tuple[str, str]:
+        seq = emit.op("Shape", positions, start=1)
+        rows = emit.op("Add", emit.op("Cast", longest, to=onnx.TensorProto.INT64), seq)
+        zeros = emit.op("ConstantOfShape", emit.op("Concat", rows, ints(shape_of(x)[2]), axis=0))
+        return zeros, emit.op("Unsqueeze", positions, ints(2))
+
+    # Rows that land on one position are equal, so their order does not matter.
+    return emit.op("ScatterND", *emit.once(("table", shape_of(x)[2]), blank), x)
 
 
 @lowering(ops.gated_scan)

@@ -12,7 +12,7 @@ from lora_graph.errors import InputError
 from lora_graph.export.lowering import kernels, products, torchlib  # noqa: F401  (they register)
 from lora_graph.export.lowering.emitter import LOWERINGS, Emitter
 from lora_graph.graph.builder import all_arguments, signature
-from lora_graph.graph.kinds import packet
+from lora_graph.graph.kinds import mutates, packet
 from lora_graph.graph.ops import BODIES
 from lora_graph.graph.program import Facts, recipe_of
 
@@ -64,7 +64,9 @@ class NodeLowerer:
                 values = [
                     x.new_empty(x.shape) if isinstance(x, torch.Tensor) else x for x in values
                 ]
-                simpler = make_fx(torch.func.functionalize(call))(*values)
+                simpler = make_fx(call)(*values)
+                if mutates(simpler):
+                    simpler = make_fx(torch.func.functionalize(call))(*values)
         except Exception:
             return None
         simpler.graph.eliminate_dead_code()

@@ -16,6 +16,7 @@ from torch.export import Dim, ExportedProgram
 from torch.utils import _pytree as pytree
 
 from lora_graph.errors import InputError
+from lora_graph.graph.kinds import mutates
 from lora_graph.graph.repeats import tracing_each_kind_once
 
 ROOT = "model"  # the traced module's path inside the exported program
@@ -107,15 +108,9 @@ def _export(
         dynamo_config.patch(fake_tensor_cache_enabled=False),
     ):
         exported = torch.export.export(flat, tensors, dynamic_shapes=(shapes,), strict=False)
-    if any(map(_mutates, exported.graph_module.modules())):
+    if any(map(mutates, exported.graph_module.modules())):
         return exported.run_decompositions({})
     return exported
-
-
-def _mutates(part: Any) -> bool:
-    harmless = torch.ops.aten.detach_.default
-    schemas = (getattr(n.target, "_schema", None) for n in part.graph.nodes if n.target != harmless)
-    return any(schema and schema.is_mutable for schema in schemas)
 
 
 @contextmanager

@@ -45,6 +45,12 @@ def packet(node: fx.Node) -> Any:
     return getattr(node.target, "overloadpacket", node.target)
 
 
+def mutates(module: Any) -> bool:
+    """Whether any op of a GraphModule writes to a tensor."""
+    targets = {node.target for node in module.graph.nodes} - {aten.detach_.default}
+    return any(isinstance(op, torch._ops.OpOverload) and op._schema.is_mutable for op in targets)
+
+
 def is_pointwise(node: fx.Node) -> bool:
     return _is_pointwise(node.target)
 

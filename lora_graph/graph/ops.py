@@ -130,32 +130,54 @@ def attention(
     return _attend(*heads, mask, sinks, scale, softcap)
 
 
-@define(lambda q, k, v, keys, values, *_: (_like(q), _like(keys), _like(values)))
+def _cached_shapes(
+    q: Tensor, k: Tensor | None, v: Any, keys: Tensor, values: Tensor, *_: Any
+) -> Any:
+    packed = 0 if k is not None else 2 * keys.shape[1] * keys.shape[3]
+    return q.new_empty(*q.shape[:2], q.shape[2] - packed), _like(keys), _like(values)
+
+
+@define(_cached_shapes)
 def cached_attention(
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
     keys: Tensor,
     values: Tensor,
     new_lengths: Tensor,
     last_positions: Tensor,
     longest: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
     sinks: Tensor | None,
-    head_size: int,
     scale: float,
     softcap: float,
     window: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Causal attention that first appends each row's new tokens to `keys` and `values`."""
+    """Causal attention that first appends each row's new tokens to `keys` and `values`.
+
+    Without `k` and `v`, `q` holds all three. `cos` and `sin` are tables by position, for `rotary`.
+    """
+    heads, size = keys.shape[1], keys.shape[3]
+    if k is None or v is None:
+        q, k, v = q.tensor_split([-2 * heads * size, -heads * size], -1)
+    starts = last_positions + 1 - new_lengths
+    places = starts.unsqueeze(1) + torch.arange(q.shape[1])
+    if cos is not None and sin is not None:
+        q, k = (rotary(x, cos[places], sin[places]) for x in (q, k))
     growth = (0, 0, 0, max(0, int(longest) - keys.shape[2]))
     keys, values = F.pad(keys, growth), F.pad(values, growth)
-    starts = last_positions + 1 - new_lengths
     for row, (start, count) in enumerate(zip(starts.tolist(), new_lengths.tolist(), strict=True)):
-        keys[row, :, start : start + count] = _heads(k, head_size)[row, :, :count]
-        values[row, :, start : start + count] = _heads(v, head_size)[row, :, :count]
-    queries = starts.reshape(-1, 1, 1) + torch.arange(q.shape[1])
-    mask = _additive(_hidden(queries, torch.arange(keys.shape[2]), window))
-    return _attend(_heads(q, head_size), keys, values, mask, sinks, scale, softcap), keys, values
+        keys[row, :, start : start + count] = _heads(k, size)[row, :, :count]
+        values[row, :, start : start + count] = _heads(v, size)[row, :, :count]
+    mask = _additive(_hidden(places.unsqueeze(1), torch.arange(keys.shape[2]), window))
+    return _attend(_heads(q, size), keys, values, mask, sinks, scale, softcap), keys, values
+
+
+@define(lambda x, *_: x.new_empty(torch.library.get_ctx().new_dynamic_size(), x.shape[2]))
+def by_position(x: Tensor, positions: Tensor, longest: Tensor) -> Tensor:
+    """A table with each token's row of `x` at its position, long enough for the padding too."""
+    return x.new_zeros(int(longest) + x.shape[1], x.shape[2]).index_put_((positions,), x)
 
 
 @define(_like)

@@ -1,0 +1,77 @@
+"""attention(rotary(q), rotary(k), v), from one product  ->  attention(qkv, cos table, sin table)
+
+Expects a fused program. A decode step of a small model costs as much in nodes as in arithmetic,
+and this takes three from each layer. The kernel looks its angles up by position, so each step
+writes its own tokens' rows into a table of zeros; a whole stored table would outweigh a small model.
+"""
+
+import operator
+
+import torch
+from torch import fx
+
+from lora_graph.graph import ops
+from lora_graph.graph.builder import Builder
+from lora_graph.graph.program import args, calls, rank_programs, shape_of, tidy, unpack
+
+aten = torch.ops.aten
+
+_HEAD_SIZE_STEP = 16  # with rotary inside, GroupQueryAttention takes multiples of this
+
+
+def fuse_attention(program: fx.GraphModule) -> fx.GraphModule:
+    for part in rank_programs(program):
+        positions = next((node for node in part.graph.nodes if "positions" in node.meta), None)
+        tables: dict[fx.Node, fx.Node] = {}
+        for node in calls(part, ops.cached_attention):
+            if positions:
+                _take_in_rotary(node, positions, tables)
+            _take_packed(node)
+    return tidy(program)
+
+
+def _take_in_rotary(node: fx.Node, positions: fx.Node, tables: dict[fx.Node, fx.Node]) -> None:
+    q, k, v, keys, values, *lengths = args(node)[:8]
+    size = shape_of(keys)[3]
+    match unpack(q), unpack(k):
+        case (ops.rotary, q, cos, sin), (ops.rotary, k, *same) if same == [cos, sin]:
+            fits = size == 2 * shape_of(cos)[2] and size % _HEAD_SIZE_STEP == 0
+            if fits and _follows_from(cos, positions) and _follows_from(sin, positions):
+                for angles in (cos, sin):
+                    if angles not in tables:
+                        tables[angles] = Builder(node).call(
+                            ops.by_position, angles, positions, lengths[2]
+                        )
+                node.args = (
+                    q,
+                    k,
+                    v,
+                    keys,
+                    values,
+                    *lengths,
+                    tables[cos],
+                    tables[sin],
+                    *node.args[10:],
+                )
+
+
+def _follows_from(node: fx.Node, positions: fx.Node) -> bool:
+    """Whether tokens at one position are sure to have one value of `node`."""
+    seen, pending = {positions}, [node]
+    while pending:
+        if (x := pending.pop()).op == "placeholder":
+            return False
+        if x not in seen and x.target is not aten.sym_size.int:
+            seen.add(x)
+            pending += x.all_input_nodes
+    return True
+
+
+def _take_packed(node: fx.Node) -> None:
+    split = args(node)[0].args[0] if args(node)[0].args else None
+    pieces = [(operator.getitem, split, index) for index in range(3)]
+    match unpack(split):
+        case aten.split_with_sizes.default, qkv, [_, _, _], -1 if (
+            list(map(unpack, node.args[:3])) == pieces
+        ):
+            node.args = (qkv, None, None, *node.args[3:])
