@@ -4,6 +4,7 @@ Expects a split and fused program, so that each rank rounds its own piece. Leave
 with `Quantised` recipes; every other weight, and every value between ops, stays fp32.
 """
 
+import operator
 from collections.abc import Iterable
 
 import torch
@@ -11,6 +12,7 @@ from torch import fx
 
 from lora_graph.graph import ops
 from lora_graph.graph.builder import Builder
+from lora_graph.graph.constants import as_recipe
 from lora_graph.graph.program import (
     args,
     calls,
@@ -19,9 +21,10 @@ from lora_graph.graph.program import (
     rank_programs,
     recipe_of,
     tidy,
+    unpack,
 )
-from lora_graph.weights.quantised import Half, Int4, Int8, Quantised
-from lora_graph.weights.recipes import anonymous
+from lora_graph.weights.quantised import Half, Int4, Int8, Quantised, Table
+from lora_graph.weights.recipes import Recipe, anonymous
 
 aten = torch.ops.aten
 
@@ -39,13 +42,19 @@ def quantise(program: fx.GraphModule) -> fx.GraphModule:
         # A router's rounding would choose other experts, which is no small error.
         routers = _products_before(args(node)[0] for node in calls(part, aten.topk.default))
         users = [node for node in calls(part, *_MATRICES) if _has_matrix(node)]
-        sensitive = _sensitive(part, users) if scheme is Int4 else set()
+        # Attention's inputs and the tables lose most by 4 bits, for the bytes that they would save.
+        attentions = calls(part, ops.attention, ops.cached_attention)
+        sensitive = _products_before(x for node in attentions for x in args(node)[:3] if x)
+        tables = _tables(part, users)
         for node in users:
-            weight = _matrix(node)
-            recipe = weight.target.recipe  # type: ignore[union-attr]
+            weight, recipe = _matrix(node), as_recipe(_matrix(node))
             if node in routers or (scheme is not Half and min(recipe.shape[-2:]) < _NARROWEST):
                 continue
-            rounded = Int8(recipe) if node in sensitive else scheme(recipe)
+            rounded: Quantised = scheme(recipe)
+            if scheme is not Half and node in tables:
+                rounded = Table(recipe, tables[node])
+            elif scheme is Int4 and node in sensitive:
+                rounded = Int8(recipe)
             node.replace_input_with(weight, Builder(node).weight(rounded, name_of(weight)))
     return tidy(program)
 
@@ -65,15 +74,26 @@ def _has_matrix(node: fx.Node) -> bool:
     )
 
 
-def _sensitive(program: fx.GraphModule, users: list[fx.Node]) -> set[fx.Node]:
-    """Where 4 bits cost most for the bytes they save: tables, the head, and attention's inputs."""
-    attentions = calls(program, ops.attention, ops.cached_attention)
-    found = _products_before(x for node in attentions for x in args(node)[:3])
-    if facts(program).decoder:
-        found.update(users[-1:])
-    values = {node: anonymous(_matrix(node).target.recipe) for node in users}  # type: ignore[union-attr]
-    tables = {values[node] for node in users if node.target is aten.embedding.default}
-    return found | {node for node in users if values[node] in tables}
+def _tables(program: fx.GraphModule, users: list[fx.Node]) -> dict[fx.Node, Recipe | None]:
+    """The lookups, a decoder's head and all that is tied to them, with the gain before the head."""
+    values = {node: anonymous(as_recipe(_matrix(node))) for node in users}
+    gains: dict[Recipe, Recipe | None] = {
+        values[node]: None for node in users if node.target is aten.embedding.default
+    }
+    if facts(program).decoder and users and (head := users[-1]).target is aten.linear.default:
+        gains[values[head]] = _gain(args(head)[0])
+    return {node: gains[value] for node, value in values.items() if value in gains}
+
+
+def _gain(x: fx.Node) -> Recipe | None:
+    """The gain of the norm that gives `x`, if one does."""
+    match unpack(x):
+        case operator.getitem, norm, 0:
+            return _gain(norm)
+        case aten.rms_norm.default | aten.layer_norm.default | ops.add_rms_norm, _, _, gain, *_:
+            recipe = recipe_of(gain)
+            return recipe if recipe and len(recipe.shape) == 1 else None
+    return None
 
 
 def _products_before(nodes: Iterable[fx.Node]) -> set[fx.Node]:

@@ -16,11 +16,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lora_graph.errors import InputError
-from lora_graph.weights.read import Block, read_block, remembered, whole
+from lora_graph.weights.read import Block, read, read_block, remembered, whole
 from lora_graph.weights.recipes import Concat, Derived, Recipe, Select, parameters
 from lora_graph.weights.storage import Part, decode, encode, parts
 
-_SAMPLED_STRIPES, _STRIPE_ROWS = 8, 32
+_STRIPE_ROWS = 32
 _LEAST_BALANCE = 1 / 16
 _TINY = 1e-30  # a row of zeros gets this scale
 
@@ -40,7 +40,7 @@ class Half(Quantised):
 class Integers(Quantised):
     """Codes, scales and balance. Rows are padded with zeros to whole groups of inputs."""
 
-    balance_power = 1.0
+    balance_power, sampled_stripes = 1.0, 32
 
     @property
     def group(self) -> int:
@@ -52,7 +52,9 @@ class Integers(Quantised):
 
     def balance(self) -> Tensor:
         # Ranks that share an input then balance it alike, and one process does so only once.
-        return remembered(_balance, _all_rows(self.source), self.balance_power)
+        return remembered(
+            _balance, _all_rows(self.source), self.balance_power, self.sampled_stripes
+        )
 
     def restore(self, codes: Tensor, scales: Tensor, balance: Tensor) -> Tensor:
         values = self.unpack(codes, scales).flatten(-2)[..., : self.shape[-1]]
@@ -101,10 +103,24 @@ class Int8(Integers):
 
 
 @dataclass(frozen=True)
+class Table(Int8):
+    """An embedding or a head, whose large inputs show in the last norm's gain, not its columns."""
+
+    gain: Recipe | None
+
+    def balance(self) -> Tensor:
+        if self.gain is None:
+            return torch.ones(self.shape[-1])
+        sizes = remembered(read, self.gain).abs() + _TINY
+        return (sizes.median() / sizes).clamp(_LEAST_BALANCE, 1)
+
+
+@dataclass(frozen=True)
 class Int4(Integers):
     """One scale a group, and two codes a byte, as ONNX Runtime's MatMulNBits reads them."""
 
-    balance_power = 1.5  # the inputs are rounded far more finely, so favour the weights
+    # The inputs are rounded far more finely, so favour the weights; and a rough balance will do.
+    balance_power, sampled_stripes = 1.5, 8
 
     @property
     def group(self) -> int:
@@ -202,10 +218,10 @@ def _all_rows(recipe: Recipe) -> Recipe:
     return recipe
 
 
-def _balance(recipe: Recipe, power: float) -> Tensor:
+def _balance(recipe: Recipe, power: float, stripes: int) -> Tensor:
     """Each column's size against the average, from a sample of rows; large columns stay at 1."""
     *experts, rows, features = recipe.shape
-    step = max(_STRIPE_ROWS, -(-rows // _SAMPLED_STRIPES))
+    step = max(_STRIPE_ROWS, -(-rows // stripes))
     sizes = torch.full((*experts, features), _TINY)
     for expert in np.ndindex(*experts):
         for start in range(0, rows, step):

@@ -123,6 +123,16 @@ def test_a_tied_model_verifies_keeps_its_adapter_and_stores_its_table_once(
     assert slope.standard_error < 0.01
 
 
+def test_an_outlier_in_the_last_norm_does_not_drown_the_logits(tmp_path):
+    # As in GPT-2: one huge feature, which shifts all logits alike.
+    model, ids = tiny.model(num_hidden_layers=1), tiny.ids()
+    model.model.norm.weight.data[7], model.lm_head.weight.data[:, 7] = 200, 0.01
+    lora_graph.compile(model, precision="int8", out=tmp_path / "b", verify=False)
+    actual = torch.from_numpy(run(tmp_path / "b", input_ids=ids))
+    expected = torch.from_numpy(tiny.logits(model, ids))
+    assert error(*(x - x.mean(-1, keepdim=True) for x in (actual, expected))) < 0.08
+
+
 def test_the_slope_of_a_lost_adapter_is_zero(tmp_path):
     base = tiny.model(num_hidden_layers=1)
     lora_graph.compile(base, precision="int4", out=tmp_path / "b", verify=False)
