@@ -1,9 +1,8 @@
 """`lora-graph generate`: continue a prompt, and print the new text as it comes."""
 
 import argparse
-import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from lora_graph.commands import loading
 from lora_graph.errors import InputError
@@ -53,19 +52,10 @@ def _generate(args: argparse.Namespace, transport: "Transport") -> None:
         text = _read_prompt(args) if transport.process == 0 else ""
     text = transport.announce(text.encode(errors="surrogatepass")).decode(errors="surrogatepass")
 
-    with loading.load_model(args, transport) as model:
-        has_text = model.manifest.text is not None
-        with transport.together():
-            model.engine  # noqa: B018 (refuses a model that cannot generate)
-            pieces = model.stream(_prompt(args, text, has_text), **options)
-        with transport.together():
-            gap = ""
-            for piece in pieces:
-                shown = piece.text if has_text else gap + " ".join(map(str, piece.tokens))
-                gap = " "
-                if transport.process == 0:
-                    sys.stdout.write(shown + "\n" * bool(piece.finish_reason))
-                    sys.stdout.flush()
+    with loading.load_model(args, transport) as model, transport.together():
+        for piece in model.stream(_as_chat(args, text) or text, **options):
+            if transport.process == 0:
+                print(piece.text, end="\n" if piece.finish_reason else "", flush=True)
 
 
 def _read_prompt(args: argparse.Namespace) -> str:
@@ -79,15 +69,6 @@ def _read_prompt(args: argparse.Namespace) -> str:
         raise InputError(f"{args.prompt_file} is not UTF-8. Save it as UTF-8.") from error
 
 
-def _prompt(args: argparse.Namespace, text: str, has_text: bool) -> Any:
-    if args.chat or args.system is not None:
-        system = [] if args.system is None else [{"role": "system", "content": args.system}]
-        return [*system, {"role": "user", "content": text}]
-    if has_text:
-        return text
-    try:
-        return [int(word) for word in text.strip("[] \n").replace(",", " ").split()]
-    except ValueError as error:
-        raise InputError(
-            "The bundle has no tokenizer, so the prompt must be token ids, such as '1 2 3'."
-        ) from error
+def _as_chat(args: argparse.Namespace, text: str) -> list[dict[str, str]]:
+    system = [] if args.system is None else [{"role": "system", "content": args.system}]
+    return [*system, {"role": "user", "content": text}] if args.chat or system else []

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from lora_graph.errors import InputError
 from lora_graph.manifest import Manifest
 from lora_graph.runtime.inputs import as_array, check_inputs
-from lora_graph.runtime.schedule import Arrays
+from lora_graph.runtime.stage import Arrays
 from lora_graph.runtime.steps import Stepper, step_feeds
 
 MASK = "attention_mask"

@@ -16,10 +16,11 @@ from lora_graph.runtime.engine import MAX_BATCH, Engine
 from lora_graph.runtime.forward import check_batch, forward
 from lora_graph.runtime.inputs import as_array, check_inputs
 from lora_graph.runtime.request import Completion, Options, Request
-from lora_graph.runtime.schedule import Arrays, Schedule
+from lora_graph.runtime.schedule import Schedule
 from lora_graph.runtime.sessions import check_threads
+from lora_graph.runtime.stage import Arrays
 from lora_graph.runtime.steps import Stepper, refill_point, step_feeds
-from lora_graph.runtime.text import Messages, TextStream, Tokenizer
+from lora_graph.runtime.text import Messages, Numerals, TextStream, Tokenizer
 from lora_graph.runtime.transport import open_transport
 
 # Text, token ids, or a chat.
@@ -86,12 +87,12 @@ class Model:
     def __init__(self, bundle: Bundle, schedule: Schedule, engine: Engine | None) -> None:
         self.bundle, self.manifest, self.transport = bundle, bundle.manifest, schedule.transport
         self._schedule, self._engine = schedule, engine
-        self._lock = threading.RLock()
+        self._lock, self._turnstile = threading.RLock(), threading.Lock()
         self._closed = False
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.bundle)
+        return Tokenizer(self.bundle) if self.manifest.text else Numerals()
 
     @property
     def engine(self) -> Engine:
@@ -175,7 +176,7 @@ class Model:
         """A checked request, ready for the engine."""
         self._schedule.check_adapter(options.adapter)
         ids, engine, stream = self.encode(prompt), self.engine, None
-        if options.stop or (text and self.manifest.text):
+        if text or options.stop:
             # An answer starts afresh, where a plain prompt is continued.
             stream = TextStream(
                 self.tokenizer, [] if chat or _is_chat(prompt) else ids, options.stop
@@ -188,7 +189,7 @@ class Model:
             self.engine.advance()
 
     def close(self) -> None:
-        with self._lock:
+        with self._turn():
             self._closed, self._engine = True, None
             self._schedule.close()
 
@@ -203,8 +204,18 @@ class Model:
             raise InputError("The model is closed. Load the bundle again.")
 
     @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """A lock alone would let a thread that loops on it starve the others."""
+        with self._turnstile:
+            self._lock.acquire()
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    @contextmanager
     def _running(self) -> Iterator[None]:
-        with self._lock:
+        with self._turn():
             self._check_open()
             with self.transport.in_step():
                 try:
@@ -242,12 +253,13 @@ class Model:
         try:
             yield
         finally:
-            with self._lock:
-                for request in requests:
-                    request.finish("cancelled")
+            for request in requests:
+                if not request.finish_reason:
+                    with self._lock:  # The garbage collector may bring us here during a turn.
+                        request.finish("cancelled")
 
     def _news(self, request: Request) -> Completion:
-        with self._lock:
+        with self._turn():
             if request.error:
                 raise RankError(request.error)
             return request.take_news()

@@ -5,7 +5,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 import xxhash
@@ -45,7 +45,7 @@ class MpiTransport(Transport):
         """Sums go in rank order, as the local transport's do, so both round alike."""
         if collective.kind == "all_reduce" and self.processes > 2 and piece.nbytes > _LARGE:
             return self._bind_sum_by_parts(piece)
-        gathered = np.empty((self.processes, *piece.shape), piece.dtype)
+        gathered = _scratch((self.processes, *piece.shape), piece.dtype)
         pieces, start = list(gathered), self._ranks.Iallgather
         sent, received = [piece, MPI.BYTE], [gathered, MPI.BYTE]
         if collective.kind == "all_gather":
@@ -67,7 +67,7 @@ class MpiTransport(Transport):
         """Each rank sums one part, and all gather the parts."""
         widths = even_widths(piece.size, self.processes)
         sizes = [width * piece.itemsize for width in widths]
-        terms = np.empty((self.processes, widths[self.process]), piece.dtype)
+        terms = _scratch((self.processes, widths[self.process]), piece.dtype)
         part, result = np.empty_like(terms[0]), np.empty_like(piece)
 
         def join() -> None:
@@ -123,6 +123,12 @@ class MpiTransport(Transport):
             self._watch.end_all(f"rank {self.process} failed: {str(error) or repr(error)}")
         finally:
             self._watch.waiting -= 1
+
+
+@lru_cache(maxsize=2)
+def _scratch(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Collectives run one at a time, so they share a buffer that stays in the processor's cache."""
+    return np.empty(shape, dtype)
 
 
 def _wait(request: MPI.Request, patient: bool = False) -> None:

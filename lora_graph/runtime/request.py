@@ -62,7 +62,7 @@ class Completion:
     """What was generated; in a stream, since the last piece."""
 
     tokens: list[int] = field(default_factory=list)  # with the stop token, if one ended it
-    text: str = ""  # without the stop token or stop string; empty if there is no tokenizer
+    text: str = ""  # without the stop token or stop string
     logprobs: list[Logprob] = field(default_factory=list)
     finish_reason: FinishReason | None = None
 

@@ -6,6 +6,8 @@ import numpy as np
 
 from lora_graph.runtime.transport import Transport
 
+_BLOCK = 512
+
 
 @dataclass(frozen=True)
 class Logprob:
@@ -30,19 +32,21 @@ class Candidates:
 
     def sample(self, temperature: float, top_k: int, top_p: float, draw: float) -> int:
         """The place that a uniform `draw` from [0, 1) falls on."""
-        places = np.arange(len(self.logits))
-        if 0 < top_k < len(places):
-            places = np.flatnonzero(self.logits >= np.partition(self.logits, -top_k)[-top_k])
-        logits = self.logits[places] if top_k else self.logits
+        logits = self.logits
         with np.errstate(over="ignore"):
             weights = np.exp((logits - logits.max()) / max(temperature, 1e-30))
+        if 0 < top_k < len(logits):
+            weights *= logits >= np.partition(logits, -top_k)[-top_k]
         if top_p < 1:
-            ordered = np.sort(weights)[::-1]
-            totals = ordered.cumsum(dtype=np.float64)
-            kept = np.flatnonzero(weights >= ordered[totals.searchsorted(top_p * totals[-1])])
-            places, weights = places[kept], weights[kept]
-        totals = weights.cumsum(dtype=np.float64)
-        return int(places[totals.searchsorted(draw * totals[-1], side="right")])
+            # Tokens under the floor add up to less than what is cut, so they need no sorting.
+            total = weights.sum(dtype=np.float64)
+            floor = min((1 - top_p) * total / len(weights), 1)
+            ordered = np.sort(weights[weights >= np.float32(floor)])[::-1]
+            last = ordered[:-1].cumsum(dtype=np.float64).searchsorted(top_p * total)
+            weights *= weights >= ordered[last]
+        # First a block, then a place in it: one running sum over a vocabulary is slow.
+        block, draw = _land(np.add.reduceat(weights, range(0, len(weights), _BLOCK)), draw)
+        return block * _BLOCK + _land(weights[block * _BLOCK :][:_BLOCK], draw)[0]
 
     def logprob(self, place: int, count: int) -> Logprob:
         top = _largest(self.logits, count)
@@ -92,6 +96,14 @@ class Vocabulary:
             Candidates(row_ids.ravel(), row[:, :count].ravel(), total)
             for row_ids, row, total in zip(ids, gathered, log_totals, strict=True)
         ]
+
+
+def _land(weights: np.ndarray, draw: float) -> tuple[int, float]:
+    """The weight that `draw` falls on, and how far into it."""
+    totals = weights.cumsum(dtype=np.float64)
+    target = min(draw, 1 - 1e-12) * totals[-1]
+    place = int(totals.searchsorted(target, side="right"))
+    return place, max(0, 1 - (totals[place] - target) / weights[place])
 
 
 def _largest(logits: np.ndarray, count: int) -> np.ndarray:

@@ -4,19 +4,15 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 
-import numpy as np
 import onnxruntime as ort
 
 from lora_graph.errors import InputError
-from lora_graph.manifest import Collective, State
+from lora_graph.manifest import WANTED, State
 from lora_graph.runtime.bundle import Bundle
 from lora_graph.runtime.join import join_stages, joined_name
-from lora_graph.runtime.sessions import input_names, open_session
+from lora_graph.runtime.sessions import open_session
+from lora_graph.runtime.stage import Arrays, OpenStage
 from lora_graph.runtime.transport import Transport
-
-Arrays = dict[str, np.ndarray]
-
-_view = ort.OrtValue.ortvalue_from_numpy  # It shares the memory of a contiguous array.
 
 
 @dataclass
@@ -29,31 +25,6 @@ class Plan:
     def replay(self) -> None:
         for call in self.calls:
             call()
-
-
-class _Stage:
-    def __init__(self, session: ort.InferenceSession, collective: Collective | None = None) -> None:
-        self.session, self.collective = session, collective
-        self.inputs = input_names(session)
-        self.outputs = [output.name for output in session.get_outputs()]
-
-    def run(self, values: Arrays, into: Arrays) -> Callable[[], object]:
-        """Add the outputs to `values`. Returns a call that computes them again, in place."""
-        binding = self.session.io_binding()
-        for name in self.inputs:
-            if name in values:  # An adapter's slot may stay empty.
-                binding.bind_ortvalue_input(name, _view(values[name]))
-        for name in self.outputs:
-            if name in into:
-                binding.bind_ortvalue_output(name, _view(into[name]))
-            else:
-                binding.bind_output(name)
-        run = partial(self.session.run_with_iobinding, binding)
-        run()
-        results = binding.get_outputs_as_ortvaluevector()
-        for index, name in enumerate(self.outputs):
-            values[name] = into[name] if name in into else results[index].numpy()
-        return run
 
 
 class Schedule:
@@ -70,15 +41,22 @@ class Schedule:
         opened = partial(open_session, threads=threads, provider=provider)
         if len(ranks) > 1:
             name_of = joined_name
-            self._stages = [_Stage(opened(join_stages(bundle), folder=bundle.path, alone=True))]
+            self._stages = [OpenStage(opened(join_stages(bundle), folder=bundle.path, alone=True))]
         else:
             name_of = lambda rank, name: name  # noqa: E731
             alone = len(manifest.schedule) == 1
             self._stages = [
-                _Stage(opened(bundle.stage_path(ranks[0], index), alone=alone), stage.collective)
+                OpenStage(opened(bundle.stage_path(ranks[0], index), alone=alone), stage.collective)
                 for index, stage in enumerate(manifest.schedule)
             ]
         self._last_reader = {name: stage for stage in self._stages for name in stage.inputs}
+        axes = {WANTED, *(str(size) for spec in manifest.inputs for size in spec.shape)}
+        self._changing = {
+            name
+            for stage in self._stages
+            for name in stage.changing_outputs(axes)
+            if name in self._last_reader
+        }
 
         self.states: list[State] = [
             state.model_copy(
@@ -119,22 +97,23 @@ class Schedule:
         into = into or {}
         values, plan = feeds | self._factors[adapter], Plan()
         missing = {*outputs, *into}
+        latest: dict[str, ort.OrtValue] = {}
+        remember = plan.calls.append if repeatable else lambda call: None
         for stage in self._stages:
-            calls = [stage.run(values, into)]
-            missing.difference_update(stage.outputs)
-            if not missing:
-                plan.calls += calls * repeatable
-                break
             spent = list(stage.inputs)
+            if stage.outputs:  # Nothing need lie between two collectives.
+                remember(stage.run(values, into, self._changing, latest))
+                missing.difference_update(stage.outputs)
+            if not missing:
+                break
             if collective := stage.collective:
                 join, values[collective.output] = self.transport.bind(
                     collective, values[collective.input]
                 )
                 join()
-                calls.append(join)
+                remember(join)
                 missing.discard(collective.output)
                 spent.append(collective.input)
-            plan.calls += calls * repeatable
             for name in spent:
                 if self._last_reader.get(name, stage) is stage and name not in outputs:
                     values.pop(name, None)

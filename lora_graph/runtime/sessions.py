@@ -88,6 +88,12 @@ def open_session(
         _register_arena()
         options.add_session_config_entry("session.use_env_allocators", "1")
         options.add_session_config_entry("session.force_spinning_stop", "1")
+    try:
+        return ort.InferenceSession(model, options, _providers(provider), enable_fallback=False)
+    except RuntimeError as error:
+        if "use_per_session_threads must be false" not in str(error):
+            raise
+    options.use_per_session_threads = False  # The application has made a global pool.
     return ort.InferenceSession(model, options, _providers(provider), enable_fallback=False)
 
 

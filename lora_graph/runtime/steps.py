@@ -7,7 +7,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from lora_graph.manifest import NEW_LENGTHS, PAST_LENGTHS, WANTED, Decoder
-from lora_graph.runtime.schedule import Arrays, Plan, Schedule
+from lora_graph.runtime.schedule import Plan, Schedule
+from lora_graph.runtime.stage import Arrays
 from lora_graph.runtime.states import Cache
 
 Rows = Sequence[Sequence[int]]

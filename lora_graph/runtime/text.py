@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import tokenizers
 
 from lora_graph.errors import InputError
-from lora_graph.manifest import TOKENIZER_FILE
+from lora_graph.manifest import TOKENIZER_FILE, Text
 from lora_graph.runtime.bundle import Bundle
 
 if TYPE_CHECKING:
@@ -61,6 +61,24 @@ class Tokenizer:
         from lora_graph.runtime.chat import ChatTemplate
 
         return ChatTemplate(self._text)
+
+
+class Numerals(Tokenizer):
+    """The text of a bundle that has no tokenizer is its ids, spelt out: "1 2 3"."""
+
+    def __init__(self) -> None:
+        self._text = Text()
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            return [int(word) for word in text.strip("[] \n").replace(",", " ").split()]
+        except ValueError as error:
+            raise InputError(
+                "The bundle has no tokenizer, so a prompt must be token ids, such as '1 2 3'."
+            ) from error
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return " ".join(map(str, ids))
 
 
 class TextStream:

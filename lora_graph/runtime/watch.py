@@ -12,6 +12,8 @@ from typing import NoReturn
 
 from mpi4py import MPI
 
+from lora_graph.errors import InputError
+
 TIMEOUT_VARIABLE = "LORA_GRAPH_RANK_TIMEOUT"
 _BEAT = 0.5  # seconds
 _ALIVE, _LEAVING = 0, 1  # message tags
@@ -30,7 +32,10 @@ class Watch:
         self.waiting = 0  # Silence is a fault only while this rank depends on the others.
         self._ranks = ranks
         self._next, self._previous = ((ranks.rank + step) % ranks.size for step in (1, -1))
-        self._timeout = float(os.environ.get(TIMEOUT_VARIABLE, 30))
+        seconds = os.environ.get(TIMEOUT_VARIABLE) or "30"
+        if not seconds.isdecimal() or int(seconds) < 2:
+            raise InputError(f"{TIMEOUT_VARIABLE} is {seconds!r}. Give whole seconds, at least 2.")
+        self._timeout = int(seconds)
         self._previous_left = False
         self._witness = _start_witness(ranks.rank)
         self._leaving = threading.Event()

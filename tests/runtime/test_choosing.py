@@ -14,7 +14,10 @@ LOGITS = np.random.default_rng(0).normal(size=20).astype(np.float32) * 2
     ("temperature", "top_k", "top_p"),
     [(1.0, 0, 1.0), (0.5, 5, 1.0), (2.0, 0, 0.6), (0.7, 8, 0.9), (1.0, 99, 0.0), (1e-9, 0, 1.0)],
 )
-def test_samples_have_the_distribution_that_transformers_draws_from(temperature, top_k, top_p):
+def test_samples_have_the_distribution_that_transformers_draws_from(
+    monkeypatch, temperature, top_k, top_p
+):
+    monkeypatch.setattr("lora_graph.runtime.sampling._BLOCK", 6)
     scores = torch.tensor(LOGITS[None]) / temperature
     scores = transformers.TopKLogitsWarper(top_k or 20)(None, scores)
     expected = transformers.TopPLogitsWarper(top_p)(None, scores).softmax(-1)[0].numpy()

@@ -213,6 +213,15 @@ def test_the_cache_is_refilled_where_the_rope_changes(compiled):
             assert model.generate([prompt], 12, ignore_eos=True) == [expected]
 
 
+def test_a_bundle_with_no_tokenizer_reads_and_writes_ids(compiled):
+    module = Mixer(torch.tanh)
+    with compiled(module, (torch.tensor(tiny.ids()),)) as model:
+        [completion] = model.complete(["[1, 2, 3]"], max_new_tokens=4)
+        assert completion.text.split() == list(map(str, greedy(module, [1, 2, 3], 4)))
+        with pytest.raises(InputError, match="no tokenizer"):
+            model.complete(["Hello"])
+
+
 def test_logits_that_are_not_finite_are_an_error_not_a_token(compiled):
     with compiled(Mixer(torch.log), (torch.tensor(tiny.ids()),)) as model:
         with pytest.raises(RankError, match="not finite"):
