@@ -19,6 +19,11 @@ types: .venv/installed
 	find build/types/lora_graph -maxdepth 1 -type l -delete
 	ln -sf $(CURDIR)/lora_graph/* $(addprefix $(CURDIR)/,export models passes) build/types/lora_graph/
 	cd build/types && ../../$(BIN)/mypy --config-file ../../pyproject.toml -p lora_graph
+	cd build/types && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+
+benchmark: .venv/installed
+	$(BIN)/pip install --quiet --editable ".[benchmarks]"
+	$(BIN)/python benchmarks/speed/run.py
 
 .venv/installed: pyproject.toml requirements/*.txt
 	test -d .venv || $(PYTHON) -m venv .venv

@@ -78,6 +78,8 @@ def _shrink(cls, sizes, default=None):
                 given[name] = sizes[name]
         elif name == "per_layer_config":
             continue  # derived from the sizes
+        elif name == "attention_types" and value:
+            given[name] = [[kinds, sizes["num_layers"] // len(kinds)] for kinds, _ in value]
         elif name == "is_decoder":
             given[name] = True
         elif _is_per_layer(field, value, default):

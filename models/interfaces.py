@@ -40,7 +40,10 @@ def attention(
         mask = position_bias if mask is None else position_bias + mask
     packed = (x.transpose(1, 2).flatten(2) for x in (query, key, value))
     scale = size**-0.5 if scaling is None else scaling
-    result = ops.attention(*packed, mask, s_aux, size, scale, softcap or 0.0, False, 0)
+    if all(isinstance(x.shape[dim], int) for x in (query, value) for dim in (1, 3)):
+        result = ops.attention(*packed, mask, s_aux, size, scale, softcap or 0.0, False, 0)
+    else:
+        result = ops.attend(query, key, value, mask, s_aux, scale, softcap or 0.0)
     return result.unflatten(-1, (heads, -1)), None
 
 

@@ -13,6 +13,7 @@ from lora_graph.export.lowering.emitter import OPSETS, Emitter, External, onnx_d
 from lora_graph.export.lowering.nodes import NodeLowerer
 from lora_graph.export.onnx_names import reads, rename
 from lora_graph.graph import ops
+from lora_graph.graph.builder import is_buildable
 from lora_graph.graph.program import facts, inputs, outputs, rank_programs, shape_of
 from lora_graph.manifest import WEIGHTS_FILE, Shape
 from lora_graph.weights.storage import Plan, plan
@@ -154,7 +155,11 @@ def _typed(name: str, node: fx.Node) -> onnx.ValueInfoProto:
         return helper.make_tensor_value_info(
             name, onnx_dtype(_SCALARS.get(type(value), torch.int64)), []
         )
-    shape = named_shape(node) + [2] * value.is_complex()
+    # Copies of a block share the symbols of sizes that depend on values, though the sizes differ.
+    sizes = zip(named_shape(node), shape_of(node), strict=True)
+    shape = [axis if is_buildable(size) else None for axis, size in sizes] + [
+        2
+    ] * value.is_complex()
     return helper.make_tensor_value_info(name, onnx_dtype(value.dtype), shape)
 
 

@@ -57,6 +57,8 @@ class NodeLowerer:
             args, kwargs = fx.map_arg((node.args, node.kwargs), lambda _: next(remaining))
             return body(*args, **kwargs)
 
+        env: Any = self.fake_mode.shape_env
+        env.pending_fresh_unbacked_symbols.clear()  # make_fx would ask which op made them
         try:
             with self.fake_mode, enable_python_dispatcher():
                 # Fresh tensors, since operands of one shape share a fake one.

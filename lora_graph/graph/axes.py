@@ -39,9 +39,10 @@ def size_limits(env: Any, axes: dict[sympy.Symbol, str]) -> tuple[dict[str, int]
         trials = [[size for size in _TRIAL_SIZES if size in ranges[symbol]] for symbol in symbols]
         for sizes in product(*trials):
             if not condition.xreplace(dict(zip(symbols, map(sympy.Integer, sizes), strict=True))):
-                named = condition.xreplace({s: sympy.Symbol(name) for s, name in axes.items()})
+                named = {axes[symbol]: size for symbol, size in zip(symbols, sizes, strict=True)}
+                case = " and ".join(f"{name} is {size}" for name, size in sorted(named.items()))
                 raise InputError(
-                    f"The model's forward takes another path unless {named}, so one graph cannot "
+                    f"The model's forward takes another path when {case}, so one graph cannot "
                     "serve every input size. Write that step without a branch on the size."
                 )
     # torch assumes that a dynamic size is at least 2; verification tries 1.

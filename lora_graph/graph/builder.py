@@ -171,8 +171,9 @@ def _infer(known: Facts, op: Any, args: Any, kwargs: Any) -> Any:
     key = (op, signature(args), signature(kwargs))
     if key not in known.inferred:
         values, named = fx.map_arg((args, kwargs), lambda node: node.meta["val"])
+        env: Any = known.fake_mode.shape_env
         # Without the Python dispatcher, some C++ kernels would fix the dynamic sizes.
-        with known.fake_mode, enable_python_dispatcher():
+        with known.fake_mode, enable_python_dispatcher(), env.ignore_fresh_unbacked_symbols():
             known.inferred[key] = op(*values, **named)
     return known.inferred[key]
 
