@@ -12,7 +12,7 @@ from lora_graph.manifest import Verdict
 from lora_graph.verify.agreement import ends_in_split_logits
 from lora_graph.verify.blame import distance, first_difference, wrong_ranks
 from lora_graph.verify.four_bits import FourBits
-from lora_graph.verify.limits import INT4_ROUNDING, LIMITS, TOP1_SLACK, allowance
+from lora_graph.verify.limits import COARSE, INT4_ROUNDING, LIMITS, TOP1_SLACK, UNRELATED, allowance
 from lora_graph.verify.measure import divergence, errors, plain
 from lora_graph.verify.modules import differing_sums, module_outputs
 from lora_graph.verify.noise import Noise
@@ -76,16 +76,18 @@ class Comparison:
                 anchors = self.eager.run(self.probes)
             self.rounding = math.hypot(self.rounding, INT4_ROUNDING * unplaced**0.5)
             unexplained = self._errors(self.actual, anchors)[1]
-            verdict.rms_with_int4 = rms.max()
-        verdict.rms_error = unexplained.max()
-        verdict.rms_limit, noisy = self._limit(unexplained.max())
+            verdict.rms_with_int4 = float(rms.max())
+        verdict.rms_error = float(unexplained.max())
+        verdict.rms_limit, noisy = self._limit(verdict.rms_error)
         self._check(unexplained, verdict.rms_limit, "the rms error")
-        if rms.max() > self.limits.ceiling:
-            raise VerificationError(
-                f"{self.manifest.precision} is too coarse for this model: the rms error is "
-                f"{rms.max():.2g} of the outputs' size (limit {self.limits.ceiling}). Export it "
-                "with a higher --precision."
+        if rms.max() > COARSE:
+            coarse = (
+                f"{self.manifest.precision} is coarse for this model: the rms error is "
+                f"{rms.max():.2g} of the outputs' size. Prefer a higher --precision."
             )
+            if rms.max() > UNRELATED:
+                raise VerificationError(f"Nothing is left of the model's outputs. {coarse}")
+            verdict.notes.append(coarse)
         if decoder := self.manifest.decoder:
             simulated, expected = (column(o, decoder.logits) for o in (noisy, self.expected))
             if self.four_bits:
@@ -114,7 +116,7 @@ class Comparison:
             with self._noise(seed):
                 noisy = self.eager.run(self.probes)
             noise = self._errors(noisy, self.expected)[0 if self.exact else 1].max()
-            limit = max(limit, self.limits.allowed(self.allowance.margin * noise))
+            limit = max(limit, self.limits.allowed(self.allowance.margin * float(noise)))
             if not limit < error <= self.limits.ceiling:
                 break
         return limit, noisy

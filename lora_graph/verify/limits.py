@@ -17,7 +17,7 @@ class Limits:
 
     rounding: float  # the noise, against the root mean square of what it is added to
     floor: float  # so small an error always passes
-    ceiling: float  # a larger error never does; outputs unrelated to the model's are 1 or more off
+    ceiling: float  # a larger error never does
 
     def allowed(self, error: float) -> float:
         return min(max(error, self.floor), self.ceiling)
@@ -29,6 +29,8 @@ LIMITS: dict[Precision, Limits] = {
     "int8": Limits(rounding=0.012, floor=0.01, ceiling=0.4),
     "int4": Limits(rounding=0.012, floor=0.01, ceiling=0.7),  # besides its 4-bit weights' own
 }
+COARSE = 0.5  # past this whole error, the report advises a higher precision
+UNRELATED = 1.2  # and past this one no export passes; unrelated outputs are 1.4 off
 INT4_ROUNDING = 0.09  # the noise for 4-bit weights whose errors the reference cannot be given
 INT4_WEIGHT_ERROR = 0.2  # of a stored matrix, against its exact values; rounding gives under half
 

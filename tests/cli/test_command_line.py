@@ -2,10 +2,12 @@
 
 import json
 import os
+import pty
 import shlex
 import signal
 import subprocess
 import sys
+import termios
 
 import pytest
 
@@ -109,6 +111,20 @@ def test_a_dry_run_gives_the_plan_of_the_export_and_writes_nothing(first_run, tm
     sizes = [(bundle / f"rank{rank}" / "weights").stat().st_size for rank in (0, 1)]
     assert [shard["bytes"] for shard in plan["shards"]] == sizes
     assert list(tmp_path.iterdir()) == []
+
+
+def test_slow_work_shows_progress_on_a_terminal_only():
+    script = (
+        "import time; from lora_graph.progress import progress\n"
+        "for _ in progress('Working', range(3), delay=0): time.sleep(0.01)"
+    )
+    assert python("-c", script).stderr == ""
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 80))
+    python("-c", script, stdout=terminal, stderr=terminal)
+    assert b"Working" in os.read(screen, 4096)
+    os.close(screen)
+    os.close(terminal)
 
 
 def test_a_layout_sets_the_rank_count(tmp_path, capsys):
