@@ -25,6 +25,9 @@ def first_difference(manifest: Manifest, differing: Mapping[str, bool]) -> str:
     # A real fault travels on through the model, so a mismatch that later heals is not one.
     agreeing = [index for index, c in enumerate(judged) if not differing[c.output]]
     first = max(agreeing, default=-1) + 1
+    # But of two parallel branches, the one that is summed second does not see the other's fault.
+    if [index for index in range(first) if index not in agreeing] == [first - 2]:
+        first -= 2
     if not judged:
         return "The bundle has no all-reduce at which to compare a module."
     if first == len(judged):

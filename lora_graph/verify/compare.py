@@ -143,7 +143,7 @@ class Comparison:
         return np.max([(found.largest, found.rms) for found in by_output], axis=0)
 
     def _check(self, errors: np.ndarray, limit: float, measure: str) -> None:
-        for index in np.flatnonzero(~(errors <= limit)):
+        for index in np.flatnonzero(~(errors <= limit)).tolist():
             actual, expected = self.actual[index], self.expected[index]
             problem = f"{measure} is {errors[index]:.2g} of the outputs' size (limit {limit:.2g})"
             if not np.isfinite(errors[index]):

@@ -41,7 +41,7 @@ def draw_probes(source: Source, manifest: Manifest, seed: int = 0) -> tuple[list
     limits.append(manifest.max_sizes.get(axis) if isinstance(axis, str) else axis)
     context = min((limit for limit in limits if limit), default=1 << 62)
 
-    config = getattr(source.module, "config", None)
+    config: Any = getattr(source.module, "config", None)
     settings = config.to_dict() if ids and hasattr(config, "to_dict") else {}
     switches = {at: name for name, at in _settings(settings, ROPE_SWITCH) if at < context}
     if manifest.decoder:
@@ -178,7 +178,7 @@ def _module_probes(
         sizes |= chosen
         inputs, real = {}, None
         for spec in specs:
-            shape = tuple(sizes.get(axis, axis) for axis in spec.shape)
+            shape = tuple(int(sizes.get(axis, axis)) for axis in spec.shape)
             example = examples[spec.name]
             if _is_padding_mask(spec, example, batch):
                 real = _padding(shape)

@@ -118,7 +118,7 @@ def _trace_back(
             back = tuple(np.argsort(recipe.dims).tolist())
             yield from _trace_back(recipe.source, permute(error, back), tuple(at[d] for d in back))
         case recipes.Select():
-            yield from through(recipe.source, recipe.dim, indices_of(recipe.runs)[at[recipe.dim]])
+            yield from through(recipe.source, recipe.dim, _indices_of(recipe.runs)[at[recipe.dim]])
         case recipes.Concat():
             start = 0
             for source in recipe.sources:
@@ -126,7 +126,7 @@ def _trace_back(
                 start += source.shape[recipe.dim]
 
 
-def indices_of(runs: Sequence[tuple[int, int]]) -> np.ndarray:
+def _indices_of(runs: Sequence[tuple[int, int]]) -> np.ndarray:
     return np.concatenate(
         [np.full(n, start) if start == recipes.ZEROS else start + np.arange(n) for start, n in runs]
     )

@@ -69,7 +69,7 @@ def plain(values: np.ndarray) -> np.ndarray:
 
 def _difference(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
     if actual.shape != expected.shape:
-        return np.float32([[np.inf]])
+        return np.full((1, 1), np.inf)
     if _peak(expected) < HUGE:
         return actual - expected
     actual, expected = actual.clip(-HUGE, HUGE), expected.clip(-HUGE, HUGE)

@@ -13,7 +13,9 @@ def sketch(rows: np.ndarray, buckets: int) -> np.ndarray:
     width = rows.shape[1]
     run = run_length(width, buckets)
     # numpy promises never to change RandomState's stream, so stored sketches stay valid.
-    signs = np.random.RandomState(0).choice(np.float32([-1, 1]), width) / np.float32(run**0.5)
+    signs = np.random.RandomState(0).choice(np.array([-1, 1], np.float32), width) / np.float32(
+        run**0.5
+    )
     signed = rows * signs
     signed[np.abs(rows) >= HUGE] = 0
     if signed.size == 0:

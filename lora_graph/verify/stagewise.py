@@ -45,7 +45,7 @@ def run_stagewise(bundle: Bundle, runs: Sequence[tuple[Probe, str | None]]) -> l
         for rank in ranks
         for value in read_graph(bundle.stage_path(rank, index)).input
     }
-    factors = {
+    factors: dict[tuple[str | None, int], Values] = {
         (name, rank): bundle.factors(name, rank)
         for name in {run.adapter for run in active}
         for rank in ranks

@@ -25,7 +25,8 @@ def check_text(source: Source, bundle: Bundle) -> list[str]:
     """Returns notes."""
     manifest, theirs = bundle.manifest, source.tokenizer
     if manifest.decoder:
-        stops = {*source.stop_tokens, getattr(theirs, "eos_token_id", None)} - {None}
+        eos = getattr(theirs, "eos_token_id", None)
+        stops = source.stop_tokens if eos is None else [*source.stop_tokens, eos]
         bound = next(spec.bound for spec in manifest.inputs if spec.name == manifest.decoder.ids)
         reachable = {token for token in stops if bound is None or token < bound}
         if missing := sorted(reachable - set(manifest.decoder.stop_tokens)):

@@ -47,6 +47,12 @@ def test_fp32_names_the_first_module_that_differs(model, tmp_path, breakage, exp
     assert expected in failure(model, tmp_path, BREAKAGES[breakage]())
 
 
+def test_a_fault_in_one_of_two_parallel_branches_is_named(tmp_path):
+    mlp = "gpt_neox.layers.0.mlp"
+    passes = breakages.changed_weight(f"{mlp}.dense_h_to_4h.weight", lambda w: w.mul_(1.1))
+    assert f"differs is {mlp}.dense_4h_to_h" in failure(tiny.model("gpt_neox"), tmp_path, passes)
+
+
 def test_one_wrong_logit_names_its_id_and_rank(model, tmp_path):
     passes = breakages.changed_weight("lm_head.weight", lambda weight: weight[100].mul_(1.01))
     message = failure(model, tmp_path, passes)

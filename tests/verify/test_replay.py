@@ -74,7 +74,8 @@ def test_a_sound_bundle_passes_and_is_left_as_it_was(bundle, verify):
     result = json.loads(verify(bundle, 0, "--json"))
     assert result["ranks"] == [0, 1]
     assert result["probes"] == 3
-    assert result["error"] < 1e-5 < result["limit"] <= 1e-4
+    assert result["error"] < 1e-5
+    assert result["limit"] == pytest.approx(1e-4, rel=0.01)
     assert before == {path: path.read_bytes() for path in bundle.rglob("*") if path.is_file()}
 
 
