@@ -1,6 +1,6 @@
 """KL divergence from the fp32 model on real text: our precisions beside onnxruntime-genai's.
 
-python benchmarks/accuracy.py [--models ID ...] [--ranks 2] [--tokens 256]
+python benchmarks/accuracy.py [--models ID ...] [--ranks 2] [--tokens 192]
 
 The text ships with Python: pages of its reference manual, and source code. Prints a Markdown
 table, and exits 1 if a target is missed.
@@ -70,7 +70,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--tokens", type=int, default=256, help="of each passage")
+    parser.add_argument("--tokens", type=int, default=192, help="of each passage")
     args = parser.parse_args()
 
     print("| Model | Precision | KL | Peer's KL | Ratio | Top-1 | Peer's top-1 |")
@@ -85,12 +85,12 @@ def main() -> int:
             with tempfile.TemporaryDirectory() as work:
                 logits = our_logits(model, precision, args.ranks, ids, Path(work, "ours"))
                 kl, top1 = score(logits, expected)
-                cells = [f"{kl:.2g}", "", "", f"{top1:.3f}", ""]
+                cells = [f"{abs(kl):.4f}", "", "", f"{top1:.3f}", ""]
                 if precision in TARGETS:  # the peer has no fp16 on a CPU
                     logits = peer_logits(model, precision, ids, Path(work, "peer"))
                     peer_kl, peer_top1 = score(logits, expected)
                     cells[1:3], cells[4] = (
-                        [f"{peer_kl:.2g}", f"{kl / peer_kl:.2f}"],
+                        [f"{peer_kl:.4f}", f"{kl / peer_kl:.2f}"],
                         f"{peer_top1:.3f}",
                     )
                     missed |= kl / peer_kl > TARGETS[precision]

@@ -35,14 +35,16 @@ def publish(
     kept: Mapping[str, Source],
     verify: bool,
     custom_passes: Sequence[str] = (),
+    arguments: Sequence[str] = (),
 ) -> Manifest:
     """Fill in the draft `manifest` as its files are written."""
     split = split_kept(source, kept, models, plans)
     with staging(out, sum(plan.size for plan in plans)) as folder:
         write_ranks(folder, manifest, models, plans)
         write_kept(folder, manifest, kept, split, models, plans)
-        model, notes = serial.Model(source.weights, source.updates), manifest.notes
-        serial.save(folder / RECIPES_FILE, plans, model, custom_passes, notes[len(source.notes) :])
+        model = serial.Model(source.weights, source.updates)
+        notes = manifest.notes[len(source.notes) :]
+        serial.save(folder / RECIPES_FILE, plans, model, custom_passes, arguments, notes)
         write_text(source, folder, manifest)
         seal(folder, manifest, source, kept, verify)
     return manifest

@@ -121,7 +121,7 @@ def _equal(first: Recipe | None, second: Recipe | None) -> bool:
 
 
 def _fill(changes: Changes, plan: Plan, slotted: set[str]) -> Slots:
-    slots = {}
+    slots: Slots = {}
     for weight, recipe in plan.recipes.items():
         if not (paths := changed_paths(recipe, changes)):
             continue

@@ -73,6 +73,7 @@ def compile(
     manifest = draft_manifest(program, lowered, source)
     if dry_run:
         return manifest
+    given = {"example_inputs": example_inputs, "tokenizer": tokenizer, "dynamic_axes": dynamic_axes}
     return publish(
         Path(out),
         manifest,
@@ -84,6 +85,7 @@ def compile(
         custom_passes=[
             pass_name(one) for one in (*passes, *PASSES) if (one in passes) != (one in PASSES)
         ],
+        arguments=[name for name, value in given.items() if value is not None],
     )
 
 

@@ -44,9 +44,11 @@ def refit(
         if name not in named
         and (adapter or (verify and record_file(manifest, name) not in manifest.files))
     }
-    places = {name: _locate(pin, f"--keep-adapter {name}=...") for name, pin in carried.items()}
+    places: dict[str, Name] = {
+        name: _locate(pin, f"--keep-adapter {name}=...") for name, pin in carried.items()
+    }
     places |= named
-    folded = adapter or (manifest.adapter and _locate(manifest.adapter, "--adapter"))
+    folded = adapter or (_locate(manifest.adapter, "--adapter") if manifest.adapter else None)
 
     source, kept = open_sources(base, folded, places)
     _require_pinned(manifest.model, source.model, "--model")

@@ -96,6 +96,11 @@ def chosen_layout(old: Bundle, source: Source) -> Sequence[int] | None:
 
 def _plans(saved: Saved, source: Source) -> list[Plan]:
     model = Model(source.weights, source.updates)
+    if saved.arguments:
+        raise InputError(
+            f"The bundle was compiled with {some(saved.arguments)}, which a refit would lose. "
+            "Call lora_graph.compile again."
+        )
     if saved.obstacles:
         raise _Unfit(saved.obstacles[0])
     shapes = model.shapes

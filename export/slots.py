@@ -64,7 +64,7 @@ def with_slots(model: onnx.ModelProto, plan: Plan) -> onnx.ModelProto:
         if weight not in declared:
             declared.add(weight)
             for name, size in zip((b, a), plan.recipes[weight].shape, strict=True):
-                shape = [f"{weight}.lora_rank", size]
+                shape: list[str | int] = [f"{weight}.lora_rank", size]
                 graph.input.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
                 graph.initializer.add(name=name, data_type=TensorProto.FLOAT, dims=[0, size])
     return twin

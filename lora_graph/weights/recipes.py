@@ -190,7 +190,7 @@ def select(source: Recipe, dim: int, indices: Any) -> Recipe:
 
 def permute(source: Recipe, dims: tuple[int, ...]) -> Recipe:
     if isinstance(source, Permute):
-        source, dims = source.source, tuple(source.dims[dim] for dim in dims)
+        return permute(source.source, tuple(source.dims[dim] for dim in dims))
     return source if dims == tuple(range(len(dims))) else Permute(source, dims)
 
 

@@ -43,6 +43,7 @@ class Model:
 class Saved(Record):
     shapes: dict[str, list[int]]  # of every parameter, used or not
     custom_passes: list[str]
+    arguments: list[str]  # of `compile`, which were given and are not recorded
     notes: list[str]  # the passes' part of the manifest's
     obstacles: list[str]  # why another adapter's weights would not follow from these recipes
     nodes: list[dict[str, Any]]
@@ -80,6 +81,7 @@ def save(
     plans: Sequence[Plan],
     model: Model,
     custom_passes: Sequence[str] = (),
+    arguments: Sequence[str] = (),
     notes: Sequence[str] = (),
 ) -> None:
     encoder = _Encoder(model, bool(custom_passes))
@@ -87,6 +89,7 @@ def save(
     saved = Saved(
         shapes=model.shapes,
         custom_passes=list(custom_passes),
+        arguments=list(arguments),
         notes=list(notes),
         obstacles=list(dict.fromkeys(encoder.obstacles)),
         nodes=encoder.nodes,
@@ -184,6 +187,7 @@ def _name(kind: type) -> str:
 
 
 def _subclasses(kind: type) -> Iterator[type]:
+    subclass: type
     for subclass in kind.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)

@@ -101,6 +101,13 @@ def test_refit_needs_an_adapter_and_a_sound_bundle(shop, old, tmp_path):
     assert not (tmp_path / "new").exists()
 
 
+def test_a_tokenizer_of_ones_own_is_not_lost(shop, old, tmp_path):
+    bundle = tmp_path / "bundle"
+    lora_graph.compile(shop.base, tokenizer=tiny.tokenizer(100), out=bundle, verify=False)
+    with pytest.raises(InputError, match="tokenizer, which a refit would lose"):
+        lora_graph.refit(bundle, adapter=shop.folder / "first", out=bundle)
+
+
 def export_with(change, shop, out):
     def double_the_norm(program):
         for node in program.graph.nodes:

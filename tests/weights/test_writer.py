@@ -1,11 +1,14 @@
 import errno
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import xxhash
 
 from lora_graph.weights import read as reading
+from lora_graph.weights import writer
 from lora_graph.weights.read import read
 from lora_graph.weights.recipes import Folded, Parameter, Stored, Update, Values, select
 from lora_graph.weights.storage import ALIGNMENT, plan
@@ -59,6 +62,24 @@ def test_tied_weights_are_stored_once_and_aligned(weight):
     assert laid.offsets["a"] == laid.offsets["b"]
     assert laid.offsets["a"][0] % ALIGNMENT == 0
     assert laid.size == laid.offsets["a"][0] + 48 * 24 * 4
+
+
+def test_an_interrupt_stops_the_writer_within_a_block(weight, tmp_path, monkeypatch):
+    stopped, writes = threading.Event(), []
+
+    def interrupt(futures):
+        raise KeyboardInterrupt
+
+    def shut_down(pool, shutdown=ThreadPoolExecutor.shutdown, **options):
+        stopped.set()
+        shutdown(pool, **options)
+
+    monkeypatch.setattr(writer, "as_completed", interrupt)
+    monkeypatch.setattr(ThreadPoolExecutor, "shutdown", shut_down)
+    monkeypatch.setattr(writer, "_write_at", lambda *_: writes.append(stopped.wait(10)))
+    with pytest.raises(KeyboardInterrupt):
+        write(split(weight, 0, 1, tmp_path))
+    assert len(writes) <= 1
 
 
 def test_a_full_disk_stops_the_writer(weight, tmp_path, monkeypatch):
