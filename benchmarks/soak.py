@@ -12,6 +12,7 @@ import statistics
 import subprocess
 import sys
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -99,6 +100,7 @@ def main() -> int:
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--transport", choices=["local", "mpi"], default="local")
     args, serve_flags = parser.parse_known_args()
+    warnings.filterwarnings("ignore", "deprecated")  # as the openai package marks /v1/completions
 
     command = [sys.executable, "-m", "lora_graph", "serve", str(args.bundle), "--port", "0"]
     command += ["--transport", args.transport, *serve_flags]

@@ -17,7 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     prompt.add_argument(
         "--prompt", metavar="TEXT", help="for a bundle with no tokenizer, token ids: '1 2 3'"
     )
-    prompt.add_argument("--prompt-file", type=Path, metavar="FILE", help="the prompt, in UTF-8")
+    prompt.add_argument(
+        "--prompt-file", type=Path, metavar="FILE", help="in UTF-8; trailing white space is dropped"
+    )
     parser.add_argument("--chat", action="store_true", help="answer the prompt as a user's message")
     parser.add_argument("--system", metavar="TEXT", help="a system message; implies --chat")
     parser.add_argument("--adapter", metavar="NAME", help="a kept adapter")
@@ -62,7 +64,7 @@ def _read_prompt(args: argparse.Namespace) -> str:
     if args.prompt_file is None:
         return args.prompt
     try:
-        return args.prompt_file.read_text("utf-8-sig")
+        return args.prompt_file.read_text("utf-8-sig").rstrip()
     except OSError as error:
         raise InputError(f"Cannot read {args.prompt_file}: {error.strerror}.") from error
     except UnicodeDecodeError as error:

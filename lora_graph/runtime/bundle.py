@@ -17,7 +17,7 @@ _REMEDY = "Copy it again from the export that wrote manifest.json, or export the
 
 def checksum(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 class Bundle:

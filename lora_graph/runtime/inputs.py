@@ -33,7 +33,7 @@ def check_inputs(manifest: Manifest, inputs: Mapping[str, ArrayLike]) -> dict[st
     return feeds
 
 
-def as_array(name: str, value: ArrayLike) -> np.ndarray:
+def as_array(name: str, value: object) -> np.ndarray:
     try:
         return np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:

@@ -1,27 +1,24 @@
-"""`load`, and the model that it returns."""
+"""A loaded bundle: the calls that users make."""
 
-import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from lora_graph.errors import InputError, LoraGraphError, RankError
 from lora_graph.runtime.bundle import Bundle
-from lora_graph.runtime.engine import MAX_BATCH, Engine
+from lora_graph.runtime.engine import Engine
 from lora_graph.runtime.forward import check_batch, forward
 from lora_graph.runtime.inputs import as_array, check_inputs
 from lora_graph.runtime.request import Completion, Options, Request
 from lora_graph.runtime.schedule import Schedule
-from lora_graph.runtime.sessions import check_threads
 from lora_graph.runtime.stage import Arrays
-from lora_graph.runtime.steps import Stepper, refill_point, step_feeds
+from lora_graph.runtime.steps import refill_point, step_feeds
 from lora_graph.runtime.text import Messages, Numerals, TextStream, Tokenizer
-from lora_graph.runtime.transport import open_transport
 
 # Text, token ids, or a chat.
 Prompt = str | Sequence[int] | np.ndarray | Messages
@@ -29,56 +26,6 @@ Prompt = str | Sequence[int] | np.ndarray | Messages
 
 class ContextError(InputError):
     """A prompt is too long for the model."""
-
-
-def load(
-    bundle: str | os.PathLike[str],
-    transport: str = "local",
-    threads: int | None = None,
-    *,
-    provider: str | None = None,
-    max_batch: int = MAX_BATCH,
-    prefix_cache_mb: int = 0,
-    batch_invariant: bool = True,
-) -> "Model":
-    """Open a bundle. Under MPI, every rank makes the same calls and gets the same results.
-
-    threads: for this process; by default the cores that it may use, shared among a host's ranks.
-    provider: one of ONNX Runtime's execution providers, to try before the CPU.
-    max_batch: the most prompts that run at once. Others wait their turn.
-    prefix_cache_mb: memory, over all ranks, for reusing the work on prompts that start alike.
-    batch_invariant: in int8 and int4, keep batching and speculation from changing any token.
-        Without it, decoding is faster and as accurate, but a near tie may fall either way.
-    """
-    link = open_transport(transport)
-    with link.together():
-        check_threads(threads)
-        if max_batch < 1 or prefix_cache_mb < 0:
-            raise InputError(
-                f"The batch size ({max_batch}) must be at least 1, and the prefix cache "
-                f"({prefix_cache_mb} MB) at least 0."
-            )
-        opened = Bundle(bundle)
-    manifest = opened.manifest
-    with link.together():
-        first = link.announce(manifest.export_id.encode()).decode()
-        if transport == "mpi" and link.processes != manifest.ranks:
-            raise InputError(
-                f"The bundle has {manifest.ranks} ranks, but MPI started {link.processes}. Run it "
-                f"under `mpiexec -n {manifest.ranks}`, or with the local transport."
-            )
-        if first != manifest.export_id:
-            raise InputError(
-                f"{opened.path} is export {manifest.export_id}, but rank 0 has export {first}. "
-                "Copy one bundle to all hosts."
-            )
-        schedule = Schedule(opened, link, threads or link.default_threads(), provider)
-    if manifest.decoder is None:
-        return Model(opened, schedule, None)
-    stepper = Stepper(schedule, manifest.decoder)
-    return Model(
-        opened, schedule, Engine(stepper, max_batch, prefix_cache_mb << 20, batch_invariant)
-    )
 
 
 class Model:
@@ -153,10 +100,10 @@ class Model:
     def encode(self, prompt: Prompt, new_tokens: int = 1) -> list[int]:
         """A prompt's ids, checked against the vocabulary, and for room in the context."""
         engine = self.engine
-        if isinstance(prompt, str):
-            prompt = self.tokenizer.encode(prompt)
-        elif _is_chat(prompt):
-            prompt = self.tokenizer.encode_chat(prompt)  # type: ignore[arg-type]
+        if _is_chat(prompt):
+            prompt = self._tokenise(self.tokenizer.render_chat(prompt), add_special_tokens=False)
+        elif isinstance(prompt, str):
+            prompt = self._tokenise(prompt, add_special_tokens=True)
         ids = as_array("The prompt", prompt)
         if ids.size == 0:
             raise InputError("The prompt is empty. Give it at least one token.")
@@ -202,6 +149,16 @@ class Model:
     def _check_open(self) -> None:
         if self._closed:
             raise InputError("The model is closed. Load the bundle again.")
+
+    def _tokenise(self, text: str, add_special_tokens: bool) -> list[int]:
+        """A text far past the context is refused from its start, which saves time and memory."""
+        context = self.engine.context
+        start = text[: 16 * context]
+        if len(start) < len(text) and len(self.tokenizer.encode(start)) > 2 * context:
+            raise ContextError(
+                f"The prompt has over twice the model's context of {context} tokens. Shorten it."
+            )
+        return self.tokenizer.encode(text, add_special_tokens)
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -265,5 +222,5 @@ class Model:
             return request.take_news()
 
 
-def _is_chat(prompt: Prompt) -> bool:
+def _is_chat(prompt: Prompt) -> TypeGuard[Messages]:
     return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)

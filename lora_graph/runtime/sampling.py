@@ -24,7 +24,7 @@ class Candidates:
 
     ids: np.ndarray
     logits: np.ndarray
-    log_total: float  # of the softmax over the whole vocabulary, where asked for
+    log_total: float | np.floating  # of the softmax over the whole vocabulary, where asked for
 
     def best(self) -> int:
         """The place of the largest logit, or of a NaN. A tie goes to the lowest id."""
@@ -111,7 +111,7 @@ def _largest(logits: np.ndarray, count: int) -> np.ndarray:
     if count == 0 or count >= len(logits):
         return np.arange(min(count, len(logits)))
     if count == 1:
-        return logits.argmax(keepdims=True)
+        return logits.argmax(0, keepdims=True)
     # Written so that NaN passes, to be reported rather than skipped.
     places = np.flatnonzero(~(logits < np.partition(logits, -count)[-count]))
     scores = np.nan_to_num(logits[places], nan=np.inf)

@@ -137,6 +137,7 @@ def test_generation_ends_at_the_context(loaded):
         ([1, 2], {}, "list of token ids"),
         ("text", {}, "list of prompts"),
         ([[5] * 4096], {}, "context of 4096"),
+        (["a" * 5000], {}, "5000 tokens"),
         (["\udc80"], {}, "not valid Unicode"),
         ([[5]], {"adapter": "poet"}, "no adapter 'poet'; it has pirate"),
         ([[5]], {"max_new_tokens": -1}, "max_new_tokens"),
@@ -230,7 +231,7 @@ def test_logits_that_are_not_finite_are_an_error_not_a_token(compiled):
 
 
 def test_the_command_prints_only_the_new_text(llama, loaded, capsys, tmp_path):
-    (tmp_path / "prompt.txt").write_bytes(b"\xef\xbb\xbfHi\r\nthere")
+    (tmp_path / "prompt.txt").write_bytes(b"\xef\xbb\xbfHi\r\nthere\r\n")
     [plain, chat] = loaded.complete(
         ["Hi\nthere", [{"role": "user", "content": "Hi"}]], max_new_tokens=9, adapter="pirate"
     )

@@ -64,6 +64,10 @@ def test_a_fault_in_one_ranks_files_is_refused_by_all(llama, tmp_path):
     assert result.stderr.startswith("lora-graph: On rank 1: Cannot read")
 
 
+def wire(host):
+    return json.loads(finished("ip", "-n", host, "-j", "-s", "link", "show", "wire").stdout)[0]
+
+
 @pytest.fixture
 def hosts():
     """Two network namespaces, with a link between them and to nothing else."""
@@ -85,6 +89,10 @@ def hosts():
     try:
         for command in commands:
             subprocess.run(["ip", *command.split()], check=True)
+        for _ in range(100):  # MPI passes over a link that the kernel has not yet marked as up.
+            if all(wire(name)["operstate"] == "UP" for name in names):
+                break
+            time.sleep(0.1)
         yield names
     finally:
         for name in names:
@@ -101,8 +109,7 @@ def test_ranks_on_two_hosts_each_need_only_their_own_folder(llama, loaded, hosts
     result = finished(*command[:-1], env={"MPIR_CVAR_NOLOCAL": "1", "UCX_TLS": "tcp,self"})
     [expected] = loaded.complete([[{"role": "user", "content": "Hello"}]], max_new_tokens=12)
     assert (result.returncode, result.stdout) == (0, expected.text + "\n"), result.stderr
-    [link] = json.loads(finished("ip", "-n", hosts[1], "-j", "-s", "link", "show", "wire").stdout)
-    assert link["stats64"]["rx"]["packets"] > len(loaded.manifest.collectives)
+    assert wire(hosts[1])["stats64"]["rx"]["packets"] > len(loaded.manifest.collectives)
 
 
 def assert_all_end(launcher, ranks, cause):

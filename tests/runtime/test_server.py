@@ -147,7 +147,7 @@ def test_many_clients_get_the_text_of_solo_runs(client, loaded):
         ("completions", {"prompt": "a", "stop": 0}, 400, "invalid_value"),
         ("completions", {"prompt": "a", "n": 13}, 400, "invalid_value"),
         ("completions", {"prompt": "a", "logit_bias": {"5": 1}}, 400, "unsupported_parameter"),
-        ("completions", {"prompt": "a" * 20_000}, 400, "context_length_exceeded"),
+        ("completions", {"prompt": "a" * 200_000}, 400, "context_length_exceeded"),
         ("completions", {"prompt": "a", "max_tokens": 4096}, 400, "context_length_exceeded"),
         ("completions", {"prompt": "a", "model": "poet"}, 404, "model_not_found"),
         ("completions", [b" " * 2**20, b"{}"], 413, "request_too_large"),
@@ -194,7 +194,7 @@ def test_a_full_queue_refuses_until_its_client_disconnects(server, stream):
 def test_a_request_joins_a_running_one_and_sigterm_lets_that_finish(llama, loaded, ranks):
     with serving(llama.bundle, ranks=ranks) as server:
         assert call(server, "/v1/models", headers={"Origin": "http://localhost"}).status == 403
-        long = call(server, "/v1/completions", ENDLESS | {"max_tokens": 1000})
+        long = call(server, "/v1/completions", ENDLESS | {"max_tokens": 2000})
         short = json.load(call(server, "/v1/completions", GREEDY | {"prompt": "Hi"}))
         assert short["choices"][0]["text"] == loaded.complete(["Hi"], max_new_tokens=12)[0].text
         assert metric(server, 'sequences_total{reason="length"}') == 1

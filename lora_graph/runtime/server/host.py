@@ -1,5 +1,6 @@
 """Run the server: uvicorn on rank 0, the service on every rank, and a clean end for both."""
 
+import logging
 import signal
 import socket
 import sys
@@ -44,11 +45,14 @@ def serve(model: Model, listener: socket.socket | None, settings: Settings) -> N
             return
         with model.transport.in_step(), ThreadPoolExecutor(1) as thread:
             loop = thread.submit(service.run)
+            server = Server(api, service, loop)
             try:
-                Server(api, service, loop).run([listener])
+                server.run([listener])
             finally:
                 service.close()
             loop.result()
+            if server.force_exit:  # A second Ctrl-C drops the requests in flight.
+                raise KeyboardInterrupt
     finally:
         for number, handler in zip(numbers, before, strict=True):
             signal.signal(number, handler)
@@ -64,6 +68,7 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
         self._service, self._loop = service, loop
+        logging.getLogger("uvicorn.error").addFilter(lambda _: not self.force_exit)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -30,8 +31,8 @@ class Job:
         metrics.prompt_tokens.inc(self._prompt_tokens)
         self.size = len(sequences)
         self._numbers = [
-            service.submit(*sequence, chat, partial(self._loop.call_soon_threadsafe, self._take, i))
-            for i, sequence in enumerate(sequences)
+            service.submit(*sequence, chat, partial(self._hand_over, index))
+            for index, sequence in enumerate(sequences)
         ]
 
     async def pieces(self) -> AsyncIterator[tuple[int, Completion]]:
@@ -57,6 +58,11 @@ class Job:
             "total_tokens": self._prompt_tokens + sum(self._generated),
             "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
         }
+
+    def _hand_over(self, index: int, request: Request, piece: Completion) -> None:
+        # A server that was forced to quit has no loop left.
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._take, index, request, piece)
 
     def _take(self, index: int, request: Request, piece: Completion) -> None:
         metrics, elapsed = self._metrics, time.monotonic() - self._start
