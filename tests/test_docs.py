@@ -39,7 +39,9 @@ def run_command(line):
             pytest.fail(f'No test can run `{line}`. Mark its block with title="sketch".')
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
+)
 def test_a_page_runs(page, bundle, tmp_path, monkeypatch):
     shutil.copytree(bundle, tmp_path / "bundle")
     monkeypatch.chdir(tmp_path)
@@ -60,8 +62,14 @@ def test_a_page_s_links_and_sketched_options_exist(page, capsys):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings]
-    for command, rest in re.findall(r"lora-graph (export|verify|refit|generate|serve|inspect) ([^`\n]*)", text):
+            assert anchor in [
+                re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings
+            ]
+    for command, rest in re.findall(
+        r"lora-graph (export|verify|refit|generate|serve|inspect) ([^`\n]*)", text
+    ):
         with pytest.raises(SystemExit):
             cli.main([command, "--help"])
-        assert set(re.findall(r"--[a-z-]+", rest)) <= set(re.findall(r"--[a-z-]+", capsys.readouterr().out))
+        assert set(re.findall(r"--[a-z-]+", rest)) <= set(
+            re.findall(r"--[a-z-]+", capsys.readouterr().out)
+        )
