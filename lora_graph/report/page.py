@@ -1,7 +1,7 @@
 """The report as one page that draws the ranks side by side. It loads nothing and runs nothing."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -9,11 +9,12 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader
 
 from lora_graph.errors import InputError
-from lora_graph.manifest import Collective, Manifest
+from lora_graph.manifest import Collective, Manifest, Weight
 from lora_graph.report import text
 from lora_graph.report.summary import over_layers, summarise, unit_bytes
 
 SMALL = 0.005  # weights under this share of a rank are drawn as one row
+PART = re.compile(r"\.(codes|scales|balance)$")  # of a matrix that is stored as integers
 
 
 @dataclass
@@ -63,30 +64,29 @@ def write_page(manifest: Manifest, bundle: Path, path: Path) -> None:
 
 
 def _weight_rows(manifest: Manifest) -> list[WeightRow]:
-    whole = tuple(matrix.name for matrix in manifest.replicated)
-    groups: dict[tuple[str, bool], list[Counter[str]]] = defaultdict(
-        lambda: [Counter() for _ in manifest.shards]
+    whole = {matrix.name for matrix in manifest.replicated}
+    groups: dict[tuple[str, bool], list[list[Weight]]] = defaultdict(
+        lambda: [[] for _ in manifest.shards]
     )
     for rank, shard in enumerate(manifest.shards):
         for weight in shard.weights:
-            key = over_layers(weight.name), weight.name.startswith(whole)
-            groups[key][rank][weight.name] += weight.size
-    rows = [
-        WeightRow(
-            name if max(map(len, held)) > 1 else next(name for names in held for name in names),
-            max(map(len, held)),
-            [names.total() for names in held],
-            "replicated" if is_whole else "split",
-        )
-        for (name, is_whole), held in groups.items()
-    ]
+            name = PART.sub("", weight.name)
+            groups[over_layers(name), name in whole][rank].append(weight)
+
     least = SMALL * max(shard.weights_size for shard in manifest.shards)
-    small = [row for row in rows if max(row.sizes) < least]
-    rows = [row for row in rows if max(row.sizes) >= least]
-    if small:
-        sizes = [sum(sizes) for sizes in zip(*(row.sizes for row in small), strict=True)]
-        rows.append(WeightRow("small weights", sum(row.count for row in small), sizes, "small"))
-    return rows
+    rows, small = [], WeightRow("other weights", 0, [0] * manifest.ranks, "small")
+    for (pattern, is_whole), held in groups.items():
+        names = {PART.sub("", weight.name) for weights in held for weight in weights}
+        sizes = [sum(weight.size for weight in weights) for weights in held]
+        # The manifest lists only replicated matrices, so a norm shows by its checksums.
+        is_copied = manifest.ranks > 1 and len({tuple(w.checksum for w in ws) for ws in held}) == 1
+        if not is_whole and (is_copied or max(sizes) < least):
+            small.count += len(names)
+            small.sizes = [a + b for a, b in zip(small.sizes, sizes, strict=True)]
+        else:
+            name = pattern if len(names) > 1 else min(names)
+            rows.append(WeightRow(name, len(names), sizes, "replicated" if is_whole else "split"))
+    return [*rows, small] if small.count else rows
 
 
 def _repeats(collectives: list[Collective]) -> list[Repeat]:

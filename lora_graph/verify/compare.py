@@ -49,14 +49,15 @@ class Comparison:
         verdict = Verdict(probes=len(self.probes), max_error=largest.max())
         if self.exact:
             self._judge_exact(verdict, largest)
-        else:
-            self._judge_rounded(verdict, rms)
+        # Below fp32 this names the place better than the noisy numbers can, so it comes first.
         apart_from = self.results[0].apart_from
         if apart_from and ends_in_split_logits(self.manifest):
             raise VerificationError(
                 "The ranks' hidden states differ, so a collective is missing, or a weight that all "
                 f"hold differs. The first module that differs is {apart_from}."
             )
+        if not self.exact:
+            self._judge_rounded(verdict, rms)
         return verdict
 
     def _judge_exact(self, verdict: Verdict, largest: np.ndarray) -> None:

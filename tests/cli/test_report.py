@@ -22,7 +22,10 @@ def bundle(tmp_path):
     collectives = [collective("all_reduce", f"layers.{n}.out", 64) for n in range(12)]
     collectives.append(collective("all_gather", HOSTILE, 50))
     names = [f"layers.{n}.{name}" for n in range(12) for name in ("out.weight", "mix.weight")]
-    weights = [{"name": name, "offset": 0, "size": 1000, "checksum": ""} for name in names]
+    weights = [
+        [{"name": name, "offset": 0, "size": 1000, "checksum": str(rank)} for name in names]
+        for rank in (0, 1)
+    ]
     replicated = [
         {"name": f"layers.{n}.mix.weight", "size": 1000, "reason": f"layers.{n}.fft has no rule"}
         for n in range(12)
@@ -37,7 +40,7 @@ def bundle(tmp_path):
         inputs=[],
         outputs=[],
         schedule=[{"file": "stage.onnx", "collective": c} for c in collectives],
-        shards=[{"weights": weights, "weights_size": 24_000}] * 2,
+        shards=[{"weights": held, "weights_size": 24_000} for held in weights],
         model={"kind": "folder", "name": HOSTILE},
         replicated=replicated,
         notes=[HOSTILE],
