@@ -133,6 +133,11 @@ def _decoder_probes(
         length = max(short // 3, fewest_tokens)
         yield probe("a short row", rng.integers(0, bound, (1, length)), [[length]])
 
+    if not (source.causal_lm and decoder.cached):
+        yield probe(
+            "the smallest input", rng.integers(0, bound, (1, fewest_tokens)), [[fewest_tokens]]
+        )
+
     if long:
         tail = [1, 2, 1] if long - 4 > switch else []
         lengths = _lengths(decoder, long, tail)
@@ -191,6 +196,11 @@ def _module_probes(
 
     yield probe("one row", 1, 3, {})
     yield probe("a batch", 3, 8, {})
+    # Tracing takes every size to be 2 or more, so it never sees a branch for size 1.
+    for axis in traced:
+        if axis != batch:
+            size = manifest.min_sizes.get(axis, 1)
+            yield probe(f"an input whose {axis} is {size}", 2, 3, {axis: size})
     if long:
         yield probe(f"a row of {max(long.values()):,} tokens", 1, 3, long)
 

@@ -93,19 +93,26 @@ def _compare(
 
 
 def _expected(eager: Eager, seed: int) -> tuple[list[Probe], list[Outputs], list[str]]:
-    probes, notes = draw_probes(eager.source, eager.manifest, seed)
-    try:
-        return probes, eager.run(probes), notes
-    except (LoraGraphError, MemoryError):
-        raise
-    except Exception as error:  # The user's forward may raise anything.
-        if eager.manifest.decoder:
-            raise VerificationError(
-                f"The model itself fails in eager torch: {summary(error)}"
-            ) from error
-        note = f"Only the example inputs were checked: the model refused others ({summary(error)})."
+    """The probes that the model itself can run, its outputs on them, and notes."""
+    drawn, notes = draw_probes(eager.source, eager.manifest, seed)
+    # A decoder's probes share their passes over the weights.
+    groups = [drawn] if eager.manifest.decoder else [[probe] for probe in drawn]
+    probes, expected, refusal = [], [], ""
+    for group in groups:
+        try:
+            expected += eager.run(group)
+            probes += group
+        except (LoraGraphError, MemoryError):
+            raise
+        except Exception as error:  # The user's forward may raise anything.
+            refusal = summary(error)
+            notes.append(f"The model itself refuses {group[0].name} ({refusal}).")
+    if probes:
+        return probes, expected, notes
+    if eager.manifest.decoder:
+        raise VerificationError(f"The model itself fails in eager torch: {refusal}.")
     probes = [example_probe(eager.source)]
-    return probes, eager.run(probes), [note]
+    return probes, eager.run(probes), [f"Only the example inputs ran in the model ({refusal})."]
 
 
 def _record(comparison: Comparison, verdict: Verdict) -> Record:

@@ -10,7 +10,7 @@ import torch
 from lora_graph.verify.blame import distance
 from lora_graph.verify.limits import LIMITS
 from lora_graph.verify.probe import Outputs, Probe
-from lora_graph.verify.reference import Eager
+from lora_graph.verify.reference import Eager, as_array
 from lora_graph.verify.sketch import sketch
 from lora_graph.verify.stagewise import TRAIL_BUCKETS
 from lora_graph.weights.read import read
@@ -25,7 +25,7 @@ def module_outputs(eager: Eager, probe: Probe) -> Outputs:
     def note(path: str, module: Any, inputs: Any, output: Any) -> None:
         if not torch.is_tensor(output) or not output.ndim or output.shape[-1] not in widths:
             return
-        value = output.detach().float().numpy()
+        value = as_array(output)
         if probe.new_lengths:
             if value.size != np.prod(tokens) * value.shape[-1]:
                 return

@@ -14,6 +14,8 @@ from lora_graph.manifest import Manifest
 from lora_graph.models.source import Source
 from lora_graph.progress import progress
 from lora_graph.verify.probe import Outputs, Probe
+from lora_graph.weights.lazy import recipe_of
+from lora_graph.weights.read import read
 
 
 class Eager:
@@ -53,7 +55,7 @@ class Eager:
         with torch.no_grad(), _progress_through(self.reference.module):
             result = self.reference.module(**self.source.constants | arguments)
         named = name_outputs(result)
-        return {o.name: named[o.name].detach().numpy() for o in self.manifest.outputs}, first
+        return {o.name: as_array(named[o.name]) for o in self.manifest.outputs}, first
 
     def _run_batch(self, probes: list[Probe]) -> Iterator[Outputs]:
         if self.manifest.decoder is None:
@@ -67,6 +69,11 @@ class Eager:
         for probe in probes:
             yield {name: probe.compared(value[row:], start) for name, value in outputs.items()}
             row += len(probe.inputs[name])
+
+
+def as_array(value: torch.Tensor) -> np.ndarray:
+    """A module may return a weight itself, which has not been read yet."""
+    return read(recipe_of(value)).numpy()
 
 
 @contextmanager

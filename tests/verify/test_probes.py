@@ -94,17 +94,19 @@ def test_an_untrained_adapter_passes_with_a_note_in_a_short_context(tmp_path):
 def test_an_encoder_is_probed_at_batch_one_and_with_padding_on_both_sides(tmp_path):
     model = tiny.adapt(one_layer("bert", auto=transformers.AutoModelForSequenceClassification))
     lora_graph.compile(model, out=tmp_path / "bundle", precision="int4")
-    single, batch = (probe.inputs["attention_mask"] for probe in stored_probes(tmp_path / "bundle"))
-    assert len(single) == 1
+    single, batch, shortest = (
+        probe.inputs["attention_mask"] for probe in stored_probes(tmp_path / "bundle")
+    )
+    assert len(single) == shortest.shape[1] == 1
     assert single.shape[1] != batch.shape[1]
     assert batch[:, [0, -1]].tolist() == [[1, 1], [1, 0], [0, 1]]
-    assert verify_bundle(tmp_path / "bundle").probes == 2
+    assert verify_bundle(tmp_path / "bundle").probes == 3
     with load(tmp_path / "bundle") as loaded:
         assert check_loaded(loaded)
 
 
 class Mixed(nn.Module):
-    """Takes positive floats and lengths; gives a scalar, integers and a masked score."""
+    """Takes positive floats and lengths; gives a masked score, integers, a scalar and a weight."""
 
     def __init__(self):
         super().__init__()
@@ -113,16 +115,34 @@ class Mixed(nn.Module):
     def forward(self, x, lengths):
         real = torch.arange(x.shape[1]) < lengths[:, None]
         scores = self.down(self.up(x.log()).relu()).masked_fill(~real[..., None], -torch.inf)
-        return scores, scores[:, 0].argmax(-1), scores[:, 0].sum()
+        return scores, scores[:, 0].argmax(-1), scores[:, 0].sum(), self.down.bias
 
 
 def test_probes_stay_in_a_modules_domain_and_masks_must_match(tmp_path):
     torch.manual_seed(0)
     examples = (torch.rand(2, 5, 6) + 0.1, torch.tensor([5, 2]))
     verdict = lora_graph.compile(Mixed(), examples, out=tmp_path / "bundle").verdict
-    assert (verdict.probes, verdict.notes) == (2, [])
+    assert (verdict.probes, verdict.notes) == (3, [])
     assert all((probe.inputs["x"] > 0).all() for probe in stored_probes(tmp_path / "bundle"))
-    assert verify_bundle(tmp_path / "bundle").probes == 2
+    assert verify_bundle(tmp_path / "bundle").probes == 3
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.linear(x) * (2 if x.shape[1] > 1 else 1)
+
+
+def test_a_branch_for_size_one_is_never_served_wrongly(tmp_path):
+    try:
+        manifest = lora_graph.compile(Branching(), (torch.randn(2, 5, 4),), out=tmp_path / "b")
+    except VerificationError as error:
+        assert "is 1" in str(error)
+    else:
+        assert manifest.min_sizes[manifest.inputs[0].shape[1]] == 2
 
 
 class Cancelling(nn.Module):
