@@ -44,7 +44,7 @@ class Engine:
         self._transport = stepper.schedule.transport
         manifest, decoder = stepper.schedule.manifest, stepper.decoder
 
-        self.ids = next(spec for spec in manifest.inputs if spec.name == decoder.ids)
+        self.ids = stepper.ids
         most_rows, most_tokens = (manifest.max_sizes.get(str(axis)) for axis in self.ids.shape)
         self.max_batch = min(max_batch, most_rows or max_batch)
         self.context = min(decoder.context or sys.maxsize, most_tokens or sys.maxsize)
@@ -193,7 +193,7 @@ class Engine:
         wanted = [[*range(len(work.tokens) - 1, work.width)] for work in works]
         if len(works) == len(wanted[0]) == 1:  # The last layers run only on the wanted tokens.
             wanted[0] += filler
-        feeds = step_feeds(self._decoder, rows, pasts, wanted)
+        feeds = step_feeds(self.ids, rows, pasts, wanted)
         batch.reserve(0, max(pasts) + max(map(len, rows)))
         for work in works:
             if not work.request.seen:

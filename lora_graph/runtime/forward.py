@@ -40,7 +40,7 @@ def forward(stepper: Stepper, ids: np.ndarray, real: np.ndarray, adapter: str | 
 
     def run(rows: list[list[int]]) -> Arrays:
         wanted = [range(len(row)) for row in rows]
-        feeds = step_feeds(stepper.decoder, rows, [0] * len(rows), wanted)
+        feeds = step_feeds(stepper.ids, rows, [0] * len(rows), wanted)
         cache = stepper.new_cache(len(rows), max(map(len, rows)))
         return stepper.step(cache, 0, feeds, names, adapter)
 

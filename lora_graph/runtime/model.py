@@ -91,7 +91,7 @@ class Model:
                 if not past:
                     cache.clear(0)
                 wanted = range(start - past, end - past)
-                feeds = step_feeds(decoder, [tokens[past:end]], [past], [wanted])
+                feeds = step_feeds(stepper.ids, [tokens[past:end]], [past], [wanted])
                 outputs = stepper.step(cache, 0, feeds, (decoder.logits,), adapter)
                 rows.append(outputs[decoder.logits][0].copy())
                 start = end

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from lora_graph.manifest import NEW_LENGTHS, PAST_LENGTHS, WANTED, Decoder
+from lora_graph.manifest import NEW_LENGTHS, PAST_LENGTHS, WANTED, Decoder, TensorSpec
 from lora_graph.runtime.schedule import Plan, Schedule
 from lora_graph.runtime.stage import Arrays
 from lora_graph.runtime.states import Cache
@@ -18,10 +18,10 @@ _PLANNED_TOKENS = 32
 _PLANS_PER_CACHE = 32
 
 
-def step_feeds(decoder: Decoder, tokens: Rows, past_lengths: Sequence[int], wanted: Rows) -> Arrays:
+def step_feeds(ids: TensorSpec, tokens: Rows, past_lengths: Sequence[int], wanted: Rows) -> Arrays:
     """A step's inputs, but for the states. `wanted` counts from each row's first new token."""
     return {
-        decoder.ids: _padded(tokens),
+        ids.name: _padded(tokens).astype(ids.dtype, copy=False),
         PAST_LENGTHS: np.array(past_lengths, np.int64),
         NEW_LENGTHS: np.array([len(row) for row in tokens], np.int64),
         WANTED: _padded(wanted),
@@ -41,8 +41,7 @@ def _padded(rows: Rows) -> np.ndarray:
 class Stepper:
     def __init__(self, schedule: Schedule, decoder: Decoder) -> None:
         self.schedule, self.decoder = schedule, decoder
-        ids = next(spec for spec in schedule.manifest.inputs if spec.name == decoder.ids)
-        self._ids_dtype = ids.dtype
+        (self.ids,) = schedule.manifest.inputs
         self._plans: WeakKeyDictionary[Cache, dict[tuple, tuple[Arrays, Plan]]]
         self._plans = WeakKeyDictionary()
 
@@ -58,7 +57,7 @@ class Stepper:
         adapter: str | None,
     ) -> Arrays:
         """Run `step_feeds` on adjacent rows. The next step may overwrite the arrays returned."""
-        ids = feeds[self.decoder.ids] = feeds[self.decoder.ids].astype(self._ids_dtype, copy=False)
+        ids = feeds[self.ids.name]
         plans = self._plans.setdefault(cache, {})
         key = (first_row, ids.shape, feeds[WANTED].shape, outputs, adapter)
         if key in plans:

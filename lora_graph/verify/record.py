@@ -30,7 +30,7 @@ class Record:
         padded = [*actual, *self.expected[len(actual) :]]  # so that the scale is that of all
         by_output = [
             errors([outputs[name] for outputs in padded], [e[name] for e in self.expected]).rms
-            for name in self.expected[0]
+            for name in actual[0]
         ]
         return np.max(by_output, axis=0)[: len(actual)].tolist()
 

@@ -84,7 +84,9 @@ class _Run:
             ids = probe.inputs[decoder.ids]
             self.steps = list(probe.steps())
             feeds = [
-                step_feeds(decoder, step.tokens(ids), step.past, [w or [0] for w in step.wanted])
+                step_feeds(
+                    manifest.inputs[0], step.tokens(ids), step.past, [w or [0] for w in step.wanted]
+                )
                 for step in probe.steps()
             ]
         else:
@@ -116,7 +118,9 @@ class _Run:
                 joined = np.concatenate(terms, collective.axis)
             else:
                 joined = np.asarray(sum(terms[1:], terms[0]))
-                places = self._output_places if WANTED in collective.shape else self._input_places
+                places = (
+                    self._output_places if collective.shape[1:2] == [WANTED] else self._input_places
+                )
                 sums.append(places(step, joined))
             for values in ranks:
                 values[collective.output] = joined
