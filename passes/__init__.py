@@ -9,6 +9,7 @@ from lora_graph.graph.program import calls, facts, name_of, rank_programs, recip
 from lora_graph.passes.add_state import add_state
 from lora_graph.passes.bound_inputs import bound_inputs
 from lora_graph.passes.canonicalise import canonicalise
+from lora_graph.passes.expand_einsum import expand_einsum
 from lora_graph.passes.fold_adapters import fold_adapters
 from lora_graph.passes.fold_constants import fold_constants
 from lora_graph.passes.fuse import fuse
@@ -46,7 +47,9 @@ __all__ = [
 Pass = Callable[[fx.GraphModule], fx.GraphModule]
 
 PASSES: tuple[Pass, ...] = (
+    expand_einsum,
     canonicalise,
+    simplify,
     match_lora,
     fold_adapters,
     fold_constants,  # after the adapters, whose factors it would multiply out whole
@@ -54,7 +57,7 @@ PASSES: tuple[Pass, ...] = (
     match_gelu,
     match_rotary,
     match_attention,
-    simplify,
+    simplify,  # again, for the moves that the matches leave
     bound_inputs,
     place,
     insert_collectives,

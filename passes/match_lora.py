@@ -8,7 +8,7 @@ Expects a canonical program. The scale may be applied in any number of steps, an
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -59,6 +59,13 @@ def _unscaled(node: fx.Node) -> tuple[fx.Node, float]:
 def _branch(build: Builder, term: fx.Node, constants: set[fx.Node]) -> _Branch | None:
     term, scale = _unscaled(term)
     match unpack(term):
+        case aten.mul.Tensor, a, b if gains := [
+            x for x in (a, b) if x in constants and set(shape_of(x)) <= {1}
+        ]:
+            # A scale that is a tensor goes into the left factor.
+            if inner := _branch(build, b if gains[0] is a else a, constants):
+                left = build.call(aten.mul.Tensor, inner.left, build.reshape(gains[0], ()))
+                return replace(inner, left=left, scale=scale * inner.scale)
         case aten.matmul.default | aten.mm.default, left, right if term in constants:
             if len(shape_of(left)) == len(shape_of(right)) == 2:
                 return _Branch(None, None, left, right, scale)
@@ -102,6 +109,8 @@ def _absorb(node: fx.Node, total: fx.Node, branch: _Branch, constants: set[fx.No
         constants.add(new)
         return new
 
+    if shape_of(total) != shape_of(node):
+        return False
     if branch.op is None:
         weight = adapted(total)
         return weight is not None and bool(build.replace(weight))

@@ -1,7 +1,6 @@
 """How units pass through each kind of op. An op with no rule gets its inputs whole."""
 
 from functools import reduce
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,15 @@ import torch
 from torch import fx
 
 from lora_graph.graph import ops
-from lora_graph.graph.kinds import NORMS, REDUCTIONS, SWEEPS, is_pointwise, mixed_dims, packet
+from lora_graph.graph.kinds import (
+    NORMS,
+    REDUCTIONS,
+    SWEEPS,
+    axis_groups,
+    is_pointwise,
+    mixed_dims,
+    packet,
+)
 from lora_graph.graph.program import args, is_tensor, shape_of
 from lora_graph.passes.units import RULES, Labels, Rule, Units, labelled_dims, sharding_rule, spread
 
@@ -49,7 +56,7 @@ def reshape(node: fx.Node, units: Units) -> Labels | None:
     """Labels are reshaped within each group of axes that the reshape keeps together."""
     x = args(node)[0]
     labels, before, after = units.labels[x], shape_of(x), shape_of(node)
-    groups = _axis_groups(before, after)
+    groups = axis_groups(before, after)
     if groups is None:
         return None
     sizes = [1] * len(after)
@@ -60,25 +67,6 @@ def reshape(node: fx.Node, units: Units) -> Labels | None:
             labels = spread(labels, before, old)
             sizes[new.start : new.stop] = after[new.start : new.stop]
     return labels.reshape(sizes)
-
-
-def _axis_groups(
-    before: tuple[Any, ...], after: tuple[Any, ...]
-) -> list[tuple[range, range]] | None:
-    def leading_products(shape: tuple[Any, ...]) -> dict[Any, int]:
-        products, total = {1: 0}, 1
-        for end, size in enumerate(shape, 1):
-            total = total * size
-            products[total] = end
-        return products
-
-    if 0 in before:
-        return None
-    old, new = leading_products(before), leading_products(after)
-    ends = [(old[total], new[total]) for total in old if total in new]
-    if ends[-1] != (len(before), len(after)):
-        return None
-    return [(range(a, c), range(b, d)) for (a, b), (c, d) in pairwise(ends)]
 
 
 @sharding_rule(aten.slice.Tensor)

@@ -17,7 +17,6 @@ from lora_graph.graph.builder import Builder, is_buildable
 from lora_graph.graph.program import (
     calls,
     dim_of,
-    dtype_of,
     facts,
     inputs,
     is_tensor,
@@ -35,7 +34,7 @@ aten = torch.ops.aten
 
 def select_logits(program: fx.GraphModule) -> fx.GraphModule:
     known, first = facts(program), rank_programs(program)[0]
-    if not _maps_ids_to_logits(first):
+    if (logits := _logits_place(first)) is None:
         if known.causal_lm:
             raise InputError(
                 "This model's code fixes the batch size or the sequence length while it is traced, "
@@ -45,27 +44,27 @@ def select_logits(program: fx.GraphModule) -> fx.GraphModule:
         return program
     known.decoder = Decoder(
         ids=str(inputs(first)[0].target),
-        logits=known.outputs[0],
+        logits=known.outputs[logits],
         cached=False,
         ragged=False,
-        split_logits=_gathers_finished_logits(first),
+        split_logits=len(known.outputs) == 1 and _gathers_finished_logits(first),
     )
     for part in rank_programs(program):
         _select(part)
     return tidy(program)
 
 
-def _maps_ids_to_logits(program: fx.GraphModule) -> bool:
-    known = facts(program)
-    if len(inputs(program)) != 1 or len(outputs(program)) != 1:
-        return False
-    ids, logits = inputs(program)[0], outputs(program)[0]
+def _logits_place(program: fx.GraphModule) -> int | None:
+    """Which output holds next-token logits, if the one input is ids and all outputs are by token."""
+    known, (ids, *others), results = facts(program), inputs(program), outputs(program)
     axes = shape_of(ids)
-    if len(set(axes)) != 2 or not all(isinstance(axis, sympy.Symbol) for axis in axes):
-        return False
-    if dtype_of(ids) != torch.int64 or shape_of(logits)[:-1] != axes:
-        return False
-    return known.causal_lm or shape_of(logits)[-1] == ids.meta.get("bound")
+    if others or len(axes) != 2 or sum(isinstance(axis, sympy.Symbol) for axis in set(axes)) != 2:
+        return None
+    if any(shape_of(result)[:2] != axes for result in results):
+        return None
+    place = known.outputs.index("logits") if "logits" in known.outputs else 0
+    shape = shape_of(results[place])
+    return place if known.causal_lm or shape[2:] == (ids.meta.get("bound"),) else None
 
 
 def _gathers_finished_logits(program: fx.GraphModule) -> bool:

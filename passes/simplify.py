@@ -1,9 +1,10 @@
 """Removes moves of data that cancel, and computes each repeated value once.
 
-    reshape(reshape(x))  ->  reshape(x)            linear(reshape(x))  ->  reshape(linear(x))
-    permute(permute(x))  ->  permute(x), or x      norm(permute(x))    ->  permute(norm(x))
+    reshape(reshape(x))  ->  reshape(x)            linear(reshape(x))   ->  reshape(linear(x))
+    permute(permute(x))  ->  permute(x), or x      norm(permute(x))     ->  permute(norm(x))
+                                                   reshape(permute(x))  ->  permute(reshape(x))
 
-Expects a canonical program. The two on the right let the two on the left meet.
+Expects a canonical program. Those on the right let those on the left meet.
 """
 
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from torch import fx
 
 from lora_graph.graph.builder import Builder, is_buildable
+from lora_graph.graph.kinds import axis_groups
 from lora_graph.graph.program import rank_programs, recipe_of, shape_of, tidy, unpack
 
 aten = torch.ops.aten
@@ -34,15 +36,35 @@ def _cancel(node: fx.Node) -> fx.Node | None:
             return Builder(node).reshape(x, shape_of(node))
         case (aten.permute.default, x, dims), (aten.permute.default, *_):
             return Builder(node).permute(x, dims)
-        case (aten.linear.default, x, *_), (aten.reshape.default, source, _):
-            if shape_of(source)[-1:] == shape_of(x)[-1:] and _buildable(node):
+        case (aten.reshape.default, x, _), (aten.permute.default, source, dims):
+            if source.target is aten.reshape.default and _buildable(node):
+                return _split_before_permuting(node, source, dims)
+        case (aten.linear.default, x, *_), (aten.reshape.default, source, _) if _buildable(node):
+            # The source's own leading axes, with all that the product contracts as the last one.
+            groups = axis_groups(shape_of(source), shape_of(x))
+            if groups and len(groups[-1][1]) == 1 and _buildable(source):
                 build = Builder(node)
-                return build.reshape(_on(build, node, source), shape_of(node))
+                unmerged = build.reshape(
+                    source, (*shape_of(source)[: groups[-1][0].start], shape_of(x)[-1])
+                )
+                if shape_of(unmerged) != shape_of(x):
+                    return build.reshape(_on(build, node, unmerged), shape_of(node))
         case (aten.rms_norm.default, _, [_], *_), (aten.permute.default, source, dims):
             if dims[-1] == len(dims) - 1:
                 build = Builder(node)
                 return build.permute(_on(build, node, source), dims)
     return None
+
+
+def _split_before_permuting(node: fx.Node, source: fx.Node, dims: list[int]) -> fx.Node | None:
+    """If the reshape `node` only splits axes, as from [batch * heads, ...], it can go first."""
+    groups = axis_groups(shape_of(node.all_input_nodes[0]), shape_of(node))
+    if not groups or any(len(old) != 1 for old, _ in groups) or len(groups) != len(dims):
+        return None
+    order = [axis for dim in range(len(dims)) for axis in groups[dims.index(dim)][1]]
+    build = Builder(node)
+    split = build.reshape(source, [shape_of(node)[axis] for axis in order])
+    return build.permute(split, [order.index(axis) for axis in range(len(order))])
 
 
 def _buildable(node: fx.Node) -> bool:

@@ -1,12 +1,12 @@
 """Names a trace's dynamic axes, and finds the sizes for which its graph holds."""
 
-from collections.abc import Iterable
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 import sympy
 import torch
+from torch.export import ExportedProgram
 
 from lora_graph.errors import InputError
 from lora_graph.graph.program import dim_of
@@ -16,9 +16,19 @@ _TRIAL_SIZES = (2, 3, 4, 5, 7, 8, 12, 16, 33, 64, 129, 1000, 1024)
 _UNBOUNDED = 1 << 30  # torch's own guards keep sizes within an int32 or int64
 
 
-def name_axes(inputs: Iterable[torch.Tensor]) -> dict[sympy.Symbol, str]:
+def example_values(exported: ExportedProgram) -> list[Any]:
+    """The fake tensors of the model's own inputs."""
+    names = exported.graph_signature.user_inputs
+    return [
+        node.meta["val"]
+        for node in exported.graph.find_nodes(op="placeholder")
+        if node.name in names
+    ]
+
+
+def name_axes(exported: ExportedProgram) -> dict[sympy.Symbol, str]:
     names: dict[sympy.Symbol, str] = {}
-    for tensor in inputs:
+    for tensor in example_values(exported):
         for dim, size in enumerate(tensor.shape):
             name = _AXIS_NAMES.get(dim, f"axis{dim}")
             for symbol in getattr(dim_of(size), "free_symbols", ()):
@@ -27,8 +37,9 @@ def name_axes(inputs: Iterable[torch.Tensor]) -> dict[sympy.Symbol, str]:
     return names
 
 
-def size_limits(env: Any, axes: dict[sympy.Symbol, str]) -> tuple[dict[str, int], dict[str, int]]:
+def size_limits(exported: ExportedProgram) -> tuple[dict[str, int], dict[str, int]]:
     """The least and greatest sizes by axis. Refuses a graph that holds for only some between."""
+    axes, env = name_axes(exported), example_values(exported)[0].fake_mode.shape_env
     ranges = {symbol: env.var_to_range[symbol] for symbol in axes}
     checks = [check.expr for checks in env.deferred_runtime_asserts.values() for check in checks]
     conditions = {*checks, *(guard.expr for guard in env.guards if not _is_about_layout(guard))}

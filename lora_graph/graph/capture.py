@@ -16,8 +16,10 @@ from torch.export import Dim, ExportedProgram
 from torch.utils import _pytree as pytree
 
 from lora_graph.errors import InputError
+from lora_graph.graph.axes import size_limits
 from lora_graph.graph.kinds import mutates
 from lora_graph.graph.repeats import tracing_each_kind_once
+from lora_graph.graph.scopes import noting_scopes
 
 ROOT = "model"  # the traced module's path inside the exported program
 
@@ -104,10 +106,12 @@ def _export(
     shapes = tuple(dict.fromkeys(dims, Dim.AUTO) for dims in axes)
     with (
         tracing_each_kind_once(module, lambda: flat(*(tensor.clone() for tensor in tensors))),
+        noting_scopes(module),
         # With symbolic sizes, a cache entry costs as much to make as the call that it saves.
         dynamo_config.patch(fake_tensor_cache_enabled=False),
     ):
         exported = torch.export.export(flat, tensors, dynamic_shapes=(shapes,), strict=False)
+    size_limits(exported)  # a refusal need not wait for the next step, which can be slow
     if any(map(mutates, exported.graph_module.modules())):
         return exported.run_decompositions({})
     return exported

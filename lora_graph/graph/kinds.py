@@ -1,6 +1,7 @@
 """What an op does to the axes of its inputs. Placement and decoding both go by this."""
 
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -81,3 +82,24 @@ def mixed_dims(node: fx.Node) -> list[int] | None:
     if isinstance(dims, int):
         return [dims % max(ndim, 1)]
     return [dim % ndim for dim in dims] if dims else list(range(ndim))
+
+
+def axis_groups(
+    before: tuple[Any, ...], after: tuple[Any, ...]
+) -> list[tuple[range, range]] | None:
+    """The least runs of axes, before and after a reshape, that hold the same values."""
+
+    def leading_products(shape: tuple[Any, ...]) -> dict[Any, int]:
+        products, total = {1: 0}, 1
+        for end, size in enumerate(shape, 1):
+            total = total * size
+            products[total] = end
+        return products
+
+    if 0 in before:
+        return None
+    old, new = leading_products(before), leading_products(after)
+    ends = [(old[total], new[total]) for total in old if total in new]
+    if ends[-1] != (len(before), len(after)):
+        return None
+    return [(range(a, c), range(b, d)) for (a, b), (c, d) in pairwise(ends)]

@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -23,6 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from lora_graph.graph.builder import signature
 from lora_graph.graph.ops import define
+from lora_graph.graph.scopes import intercepting
 
 
 def _clones(tensors: list[Tensor], *_: Any) -> list[Tensor]:
@@ -52,7 +52,7 @@ def tracing_each_kind_once(module: nn.Module, run: Callable[[], Any]) -> Iterato
     kinds = _kinds(module, blocks, run) if len(blocks) > 1 else {}
     traced: dict[Any, tuple[str, Any]] = {}
 
-    def forward(path: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def forward(path: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         tensors = _tensors((args, kwargs))
         kind = kinds[path], signature(tensors)
         if kind in traced:
@@ -64,7 +64,7 @@ def tracing_each_kind_once(module: nn.Module, run: Callable[[], Any]) -> Iterato
         traced[kind] = path, result
         return result
 
-    with _intercepting({path: blocks[path] for path in kinds}, forward):
+    with intercepting({path: blocks[path] for path in kinds}, forward):
         yield
 
 
@@ -79,27 +79,13 @@ def _blocks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Modul
             yield from _blocks(child, f"{prefix}{name}.")
 
 
-@contextmanager
-def _intercepting(blocks: dict[str, nn.Module], forward: Callable[..., Any]) -> Iterator[None]:
-    own = {path: vars(block).get("forward") for path, block in blocks.items()}
-    for path, block in blocks.items():
-        block.forward = partial(forward, path, block.forward)
-    try:
-        yield
-    finally:
-        for path, block in blocks.items():
-            del block.forward
-            if own[path]:
-                block.forward = own[path]  # type: ignore[assignment]
-
-
 def _kinds(module: nn.Module, blocks: dict[str, nn.Module], run: Any) -> dict[str, int]:
     """A number for each block that makes the same calls as some other."""
     log = _CallLog(blocks)
     try:
         with (
             _restoring(module),
-            _intercepting(blocks, log.forward),
+            intercepting(blocks, log.forward),
             _compiling_state_context(),
             FakeTensorMode(allow_non_fake_inputs=True),
             log,
@@ -144,7 +130,7 @@ class _CallLog(TorchDispatchMode):
         self.results: dict[Any, FakeTensor] = {}
         self.alive: list[Tensor] = []  # so that no id is used twice
 
-    def forward(self, path: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def forward(self, path: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         tensors = _tensors((args, kwargs))
         self._check_for_leaks(tensors)
         block = self.blocks[path]

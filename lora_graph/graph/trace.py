@@ -16,6 +16,7 @@ from lora_graph.graph.builder import Builder, all_arguments
 from lora_graph.graph.capture import ROOT, capture
 from lora_graph.graph.program import Facts, args, new_program, tidy
 from lora_graph.graph.repeats import enter_block, leave_block, repeat_block
+from lora_graph.graph.scopes import scopes_of
 from lora_graph.weights.recipes import Parameter, Recipe, Update, Values
 
 higher_order = torch.ops.higher_order
@@ -40,10 +41,8 @@ def trace_module(
         )
     _refuse_state(exported)
     sources = exported.graph.find_nodes(op="placeholder")[-len(examples) :]
-    values = [node.meta["val"] for node in sources]
-    fake_mode = values[0].fake_mode
-    axes = name_axes(values)
-    known = Facts(fake_mode, output_names, axes, *size_limits(fake_mode.shape_env, axes))
+    fake_mode = sources[0].meta["val"].fake_mode
+    known = Facts(fake_mode, output_names, name_axes(exported), *size_limits(exported))
 
     graph = fx.Graph()
     program = new_program(graph, known)
@@ -105,7 +104,7 @@ class _Flattener:
                 env[node] = source.get_submodule(node.target)
             elif node.op == "call_function":
                 env[node] = self._copy_call(node, env)
-        return self._resolve(source.graph.output_node().args[0], env, [""])
+        return self._resolve(source.graph.output_node().args[0], env, ("",))
 
     def _copy_call(self, node: fx.Node, env: dict[fx.Node, Any]) -> Any:
         if node.target in (
@@ -113,8 +112,7 @@ class _Flattener:
             higher_order.wrap_with_autocast,
         ):
             return self._inline(node, env)
-        stack = node.meta.get("nn_module_stack", {}).values()
-        scopes = [_inside_root(path.split("@")[0]) for path, _ in stack] or [""]
+        scopes = scopes_of(node)
         arguments, named = self._resolve((node.args, node.kwargs), env, scopes)
         if node.target is operator.getitem and isinstance(arguments[0], list | tuple):
             return arguments[0][arguments[1]]
@@ -149,7 +147,7 @@ class _Flattener:
         placeholders = body.graph.find_nodes(op="placeholder")
         return self.copy_graph(body, dict(zip(placeholders, operands, strict=True)))
 
-    def _resolve(self, arguments: Any, env: dict[fx.Node, Any], scopes: list[str]) -> Any:
+    def _resolve(self, arguments: Any, env: dict[fx.Node, Any], scopes: tuple[str, ...]) -> Any:
         def resolve(node: fx.Node) -> Any:
             if not isinstance(target := env[node], str):
                 return env[node]

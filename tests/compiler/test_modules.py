@@ -43,6 +43,8 @@ SPELLINGS = {
     "matmuls": lambda m, x: 8 * (x @ m.a.T @ m.b.T) / 4 + m.base(x),
     "one product": lambda m, x: m.base(x) + x @ (m.b @ m.a).T * 2,
     "in the weight": lambda m, x: F.linear(x, m.base.weight + 2 * m.b @ m.a, m.base.bias),
+    "einsum": lambda m, x: m.base(x) + torch.einsum("...i,ri,or->...o", x, m.a, m.b),
+    "scale in a tensor": lambda m, x: m.base(x) + m.a[0, 0] * (x @ m.a.T @ m.b.T),
     "in place": lambda m, x: m.base(x).add_(x @ m.a.t() @ m.b.t(), alpha=2),
     "past a residual": lambda m, x: x + m.base(x) + (0.5 * x) @ m.a.T @ m.b.T,
 }
@@ -129,6 +131,22 @@ def test_a_plain_torch_language_model_generates(places, mixer, cached, tmp_path)
         bundle.run({"input_ids": np.zeros((1, 21), int)})
 
 
+def test_torch_s_own_transformer_layer_is_split_and_cached(tmp_path):
+    def forward(m, ids):
+        mask = nn.Transformer.generate_square_subsequent_mask(ids.shape[1])
+        hidden = m.layer(m.table(ids), mask, is_causal=True)
+        return {"hidden": hidden, "logits": m.head(hidden)}
+
+    layer = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)
+    model = Function(
+        forward, table=nn.Embedding(50, 32), layer=layer, head=nn.Linear(32, 50)
+    ).eval()
+    manifest, bundle = export(model, torch.zeros(2, 5, dtype=torch.int32), tmp_path)
+    assert [c.kind for c in manifest.collectives] == ["all_reduce"] * 3 + ["all_gather"]
+    assert manifest.decoder.cached
+    assert bundle.generate([[1, 2, 3]], max_new_tokens=5) == [greedy(model, [1, 2, 3], 5)]
+
+
 def test_blocks_that_make_the_same_calls_are_traced_once(monkeypatch):
     exported = []
     export_ = capture._export
@@ -156,6 +174,20 @@ def test_blocks_that_talk_behind_their_results_are_each_traced():
     )
     x = torch.randn(2, 4)
     tiny.assert_matches(lora_graph.execute(lora_graph.trace(model, x), x=x)["output"], model(x))
+
+
+def test_an_adapter_applies_inside_its_module_alone_though_blocks_share_a_part(tmp_path):
+    def block(m, x):
+        return m.shared(m.layer(x.clone().mul_(2))) + F.linear(x, m.layer.weight)
+
+    shared = nn.Tanh()
+    blocks = nn.Sequential(
+        *(Function(block, shared=shared, layer=nn.Linear(16, 16)) for _ in range(3))
+    )
+    model, x = tiny.adapt(blocks, target_modules=["layer"]), torch.randn(2, 16)
+    manifest, bundle = export(model, x, tmp_path, verify=False)
+    assert manifest.folded == [f"{index}.layer.weight" for index in range(3)]
+    tiny.assert_matches(bundle.run({"input": x.numpy()})["output"], model(x))
 
 
 def test_a_masked_query_and_several_outputs(tmp_path):
