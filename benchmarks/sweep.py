@@ -66,7 +66,9 @@ def _build(config):
     model = build()
     _randomise(model.parameters(), 0.05)
     linear = (torch.nn.Linear, transformers.Conv1D)
-    multimodal = config.get_text_config() is not config and hasattr(config, "vision_config")
+    multimodal = config.get_text_config() is not config and {"vision_config", "audio_config"} & set(
+        vars(config)
+    )
     targets = set((model.get_decoder() if multimodal else model).modules()) - {
         model.get_output_embeddings()
     }

@@ -29,7 +29,10 @@ SIZES = [
         1,
         "n_group topk_group n_shared_experts first_k_dense_replace num_dense_layers mamba_n_groups n_groups",
     ),
-    (131, "vocab_size vocab_size_per_layer_input encoder_hash_byte_group_vocab"),
+    (
+        131,
+        "shape_vocab_size pronunciation_vocab_size vocab_size vocab_size_per_layer_input encoder_hash_byte_group_vocab",
+    ),
     (128, "max_position_embeddings n_positions max_seq_len max_target_positions"),
     (6, "sliding_window window_size attention_window_size"),
     (16, "hidden_size_per_layer_input linear_key_head_dim linear_value_head_dim index_head_dim"),
@@ -51,6 +54,7 @@ VARIANTS = [
     {"num_hidden_layers": 4, "num_layers": 4},
     {"num_heads": 8},
     {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0},
+    {"num_experts_per_tok": 1},
     {"head_dim": 64, "v_head_dim": 64},
 ]
 

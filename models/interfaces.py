@@ -1,5 +1,7 @@
 """What transformers calls for attention, masks and experts while we trace its models."""
 
+import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +20,10 @@ UNPADDED = "lora_graph_unpadded"
 PADDED = "lora_graph_padded"
 EXPERTS = "lora_graph"
 
+_UNDERSTOOD = {
+    "position_bias",
+    "s_aux",
+}  # with any other tensor, the model's own attention is traced
 _FARTHEST = 1 << 40
 
 
@@ -27,23 +33,23 @@ def attention(
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
-    scaling: float | None = None,
-    softcap: float | None = None,
-    s_aux: Tensor | None = None,
-    position_bias: Tensor | None = None,
-    **_: Any,
-) -> tuple[Tensor, None]:
+    **options: Any,
+) -> tuple[Tensor, Any]:
     """As in eager attention, only the mask says what is causal: the keywords are often wrong."""
+    eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
+    read = inspect.signature(eager).parameters.keys() - _UNDERSTOOD if eager else ()
+    has_more = any(torch.is_tensor(options.get(name)) for name in read)
+    is_fixed = all(isinstance(x.shape[dim], int) for x in (query, value) for dim in (1, 3))
+    if eager and (has_more or not is_fixed):
+        return eager(module, query, key, value, attention_mask, **options)
+
     heads, size = query.shape[1], query.shape[3]
-    mask = attention_mask
-    if position_bias is not None:
-        mask = position_bias if mask is None else position_bias + mask
+    mask, bias, scale = attention_mask, options.get("position_bias"), options.get("scaling")
+    if bias is not None:
+        mask = bias if mask is None else bias + mask
     packed = (x.transpose(1, 2).flatten(2) for x in (query, key, value))
-    scale = size**-0.5 if scaling is None else scaling
-    if all(isinstance(x.shape[dim], int) for x in (query, value) for dim in (1, 3)):
-        result = ops.attention(*packed, mask, s_aux, size, scale, softcap or 0.0, False, 0)
-    else:
-        result = ops.attend(query, key, value, mask, s_aux, scale, softcap or 0.0)
+    scores = size**-0.5 if scale is None else scale, options.get("softcap") or 0.0
+    result = ops.attention(*packed, mask, options.get("s_aux"), size, *scores, False, 0)
     return result.unflatten(-1, (heads, -1)), None
 
 

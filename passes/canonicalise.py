@@ -137,6 +137,9 @@ def _respell_indexing(build: Builder, node: fx.Node) -> fx.Node | None:
                 start, stop, _ = slice(start, stop).indices(shape[dim])
                 before, after = build.slice(x, dim, 0, start), build.slice(x, dim, stop, shape[dim])
                 return build.cat([before, build.cast(part, dtype_of(x)), after], dim)
+        case aten.index_put.default, x, [mask], fill, False if mask and shape_of(fill) == ():
+            if dtype_of(mask) == torch.bool and shape_of(mask) == shape:
+                return build.call(aten.where.self, mask, build.cast(fill, dtype_of(x)), x)
         case aten.pad.default, x, padding, "constant", fill:
             return build.call(aten.constant_pad_nd.default, x, padding, fill or 0)
         case aten.add.Tensor, x, y if node.kwargs and is_tensor(y):

@@ -76,7 +76,7 @@ def causal_mask(like: Tensor, window: int) -> Tensor:
     return _additive(_hidden(places, places, window)).expand(like.shape[0], 1, -1, -1).clone()
 
 
-def attend(
+def _attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -127,7 +127,7 @@ def attention(
         mask = future if mask is None else mask + future
     value_size = v.shape[-1] * head_size // k.shape[-1]
     heads = _heads(q, head_size), _heads(k, head_size), _heads(v, value_size)
-    return attend(*heads, mask, sinks, scale, softcap)
+    return _attend(*heads, mask, sinks, scale, softcap)
 
 
 def _cached_shapes(
@@ -171,7 +171,7 @@ def cached_attention(
         keys[row, :, start : start + count] = _heads(k, size)[row, :, :count]
         values[row, :, start : start + count] = _heads(v, size)[row, :, :count]
     mask = _additive(_hidden(places.unsqueeze(1), torch.arange(keys.shape[2]), window))
-    return attend(_heads(q, size), keys, values, mask, sinks, scale, softcap), keys, values
+    return _attend(_heads(q, size), keys, values, mask, sinks, scale, softcap), keys, values
 
 
 @define(lambda x, *_: x.new_empty(torch.library.get_ctx().new_dynamic_size(), x.shape[2]))

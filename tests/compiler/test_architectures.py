@@ -151,6 +151,22 @@ def test_a_convolution_over_time_reruns_the_sequence(tmp_path):
         assert bundle.generate([[5, 9, 7]], max_new_tokens=5) == expected[:, 3:].tolist()
 
 
+def test_attention_with_a_tensor_that_ours_does_not_take_is_traced_as_written(
+    monkeypatch, tmp_path
+):
+    from transformers.models.llama import modeling_llama as llama
+
+    plain = llama.eager_attention_forward
+
+    def gated(module, query, key, value, attention_mask, position_ids, **options):
+        return plain(
+            module, query, key, value * position_ids[:, None, :, None], attention_mask, **options
+        )
+
+    monkeypatch.setattr(llama, "eager_attention_forward", gated)
+    assert lora_graph.compile(tiny.model(num_hidden_layers=1), out=tmp_path / "bundle").verdict
+
+
 def test_a_chunked_mask_is_not_taken_for_a_window():
     from transformers import masking_utils
 
