@@ -19,9 +19,11 @@ def write_text(source: Source, folder: Path, manifest: Manifest) -> None:
         manifest.text = None
         return
     # From the loaded object, since the file that it came from can give other ids.
-    tokenizer = Tokenizer.from_str(loaded.backend_tokenizer.to_str())
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
+    tokenizer = loaded.backend_tokenizer
+    if tokenizer.truncation or tokenizer.padding:  # left over from training
+        tokenizer = Tokenizer.from_str(tokenizer.to_str())
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
     (folder / TOKENIZER_FILE).write_text(tokenizer.to_str(), "utf-8")
     template = loaded.chat_template
     if isinstance(template, dict):

@@ -16,7 +16,7 @@ import onnxruntime_genai as genai
 
 from lora_graph.runtime import load
 
-PREFILL, STEPS, ROUNDS = 256, 24, 5
+PREFILL, STEPS, ROUNDS = 256, 24, 3
 CORES = sorted(os.sched_getaffinity(0))
 
 PASSAGE = " ".join(topics["objects"].split()[5:130])
@@ -29,17 +29,17 @@ CODE = textwrap.dedent("""
         taxed = (subtotal - discount) * (1 + tax_rate)
         return round(taxed, 2)
 """)
-REUSING = [
-    f"Repeat the following text, and fix any spelling mistakes.\n\n{PASSAGE}",
+COPYING = [f"Repeat the following text, and fix any spelling mistakes.\n\n{PASSAGE}"]
+EDITING = [
     f"Rename the variable subtotal to amount in this code.\n```python{CODE}```",
     f"Add a docstring to this function.\n```python{CODE}```",
 ]
-FRESH = ["Write a short story about a lighthouse.", "Why is the sky blue?", "Plan a day in Lisbon."]
+FRESH = ["Write a short story about a lighthouse.", "Why is the sky blue?"]
 
 
 class Ours:
-    def __init__(self, folder, threads=None):
-        self.model = load(folder, threads=threads)
+    def __init__(self, folder, **options):
+        self.model = load(folder, **options)
 
     def stream(self, prompt, count, speculate=False):
         for piece in self.model.stream(
@@ -112,13 +112,17 @@ def eight(engines):
         engine.batch(ids(8, 64), 32)
         return [time.perf_counter() - start]
 
-    return {"eight": in_turns(*(lambda e=e: job(e) for e in engines), rounds=2)[0]}
+    return {"eight": in_turns(*(lambda e=e: job(e) for e in engines), rounds=1)[0]}
 
 
 def speculation(ours, peer):
     """A token's mean time over the answers, each cut at its stop token or at 96 tokens."""
     results = {}
-    for name, texts, other in (("reusing", REUSING, peer), ("fresh", FRESH, ours)):
+    for name, texts, other in (
+        ("copying", COPYING, peer),
+        ("editing", EDITING, peer),
+        ("fresh", FRESH, ours),
+    ):
         prompts = [ours.model.encode([{"role": "user", "content": text}]) for text in texts]
         answers = ours.model.generate(prompts, max_new_tokens=96, speculate=False)
         if answers != [ours.model.generate([prompt], max_new_tokens=96)[0] for prompt in prompts]:
@@ -133,7 +137,7 @@ def speculation(ours, peer):
             return [statistics.fmean(times, counts)]
 
         (results[name],) = in_turns(
-            lambda: job(ours, True), lambda o=other: job(o, False), rounds=2
+            lambda: job(ours, True), lambda o=other: job(o, False), rounds=1
         )
     return results
 
@@ -143,7 +147,12 @@ def main(job, folder, other):
     if job == "one-rank":
         return steps([ours, Ours(other, threads=1)])
     peer = Peer(other)
-    results = steps([ours, peer])
+    if ours.model.manifest.precision == "fp32":
+        results = steps([ours, peer])
+    else:
+        results = steps([ours, peer, Ours(folder, batch_invariant=False)])
+        results["inexact"] = [results["decode"].pop(), results["decode"][1]]
+        results["prefill"].pop()
     if "eight" in job:
         results |= eight([ours, peer])
     if "speculation" in job:

@@ -33,12 +33,21 @@ TARGETS = {
     ("prefill", "1B", "int8"): 3,
     ("decode", "1B", "int8"): 1.5,
 }
-DEFAULT_TARGETS = {"prefill": 1, "decode": 0.9, "eight": 2, "reusing": 2, "fresh": 0.95}
+DEFAULT_TARGETS = {
+    "prefill": 1,
+    "decode": 0.9,
+    "eight": 2,
+    "copying": 2,
+    "editing": 2,
+    "fresh": 0.95,
+}
 TITLES = {
     "prefill": "Prefill, 256 tokens",
     "decode": "Decode step",
     "eight": "Eight requests at once",
-    "reusing": "Decode, answer reuses the prompt",
+    "inexact": "Decode step, batch_invariant=False",
+    "copying": "Decode, answer copies a passage",
+    "editing": "Decode, answer edits code",
     "fresh": "Decode, nothing to reuse, against our own with no speculation",
 }
 
@@ -142,7 +151,7 @@ def main():
         for row in rows(name, work / name, options.precisions):
             results.append(row)
             print(row.line(), flush=True)
-    (work / "results.json").write_text(json.dumps([vars(row) for row in results], indent=1))
+            (work / "results.json").write_text(json.dumps(list(map(vars, results)), indent=1))
     if (options.models, options.precisions) == (MODELS, PRECISIONS):
         write_page(results)
 
