@@ -112,7 +112,9 @@ def compare(model, bundle):
         answers = loaded.generate(prompts, max_new_tokens=4, ignore_eos=True)
     for prompt, answer in zip(prompts, answers, strict=True):
         for step, token in enumerate(answer):
-            row = logits(model, [prompt + answer[:step]])[0, -1]
+            row = logits(model, [prompt + answer[:step]])[
+                0, -1, : loaded.manifest.decoder.token_count
+            ]
             if row.max() - row[token] > limit:
                 raise lora_graph.VerificationError(f"decode step {step} chose another token")
 

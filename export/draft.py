@@ -6,13 +6,14 @@ from lora_graph.export.lowering.emitter import numpy_dtype
 from lora_graph.export.lowering.model import Lowered, collective_names, named_shape, output_names
 from lora_graph.graph import ops
 from lora_graph.graph.program import args, calls, dtype_of, facts, inputs, outputs, rank_programs
-from lora_graph.manifest import Collective, Manifest, Rank, Stage, State, TensorSpec
+from lora_graph.manifest import Collective, Manifest, Rank, Replicated, Stage, State, TensorSpec
 from lora_graph.models.source import Source
+from lora_graph.weights.storage import Plan, parts
 
 
 def draft_manifest(program: fx.GraphModule, lowered: list[Lowered], source: Source) -> Manifest:
-    known, parts = facts(program), rank_programs(program)
-    collectives = [_collective(*pair) for pair in enumerate(calls(parts[0], *ops.COLLECTIVES))]
+    known, ranks = facts(program), rank_programs(program)
+    collectives = [_collective(*pair) for pair in enumerate(calls(ranks[0], *ops.COLLECTIVES))]
     decoder = known.decoder and known.decoder.model_copy(update={"context": source.context})
     return Manifest(
         export_id="",
@@ -20,7 +21,7 @@ def draft_manifest(program: fx.GraphModule, lowered: list[Lowered], source: Sour
         precision=known.precision,
         vocab_layout=known.layout,
         inputs=[_input(node, source) for node in inputs(program)],
-        outputs=[_spec(*pair) for pair in zip(known.outputs, outputs(parts[0]), strict=False)],
+        outputs=[_spec(*pair) for pair in zip(known.outputs, outputs(ranks[0]), strict=False)],
         max_sizes=known.max_sizes,
         min_sizes=known.min_sizes,
         decoder=decoder,
@@ -30,13 +31,22 @@ def draft_manifest(program: fx.GraphModule, lowered: list[Lowered], source: Sour
         ],
         shards=[
             Rank(weights=[], weights_size=rank.plan.size, states=_states(part))
-            for part, rank in zip(parts, lowered, strict=True)
+            for part, rank in zip(ranks, lowered, strict=True)
         ],
         model=source.model,
         adapter=source.adapter,
         folded=sorted(known.folded),
-        replicated=known.replicated,
+        replicated=[_as_stored(matrix, lowered[0].plan) for matrix in known.replicated],
         notes=[*source.notes, *known.notes],
+    )
+
+
+def _as_stored(matrix: Replicated, plan: Plan) -> Replicated:
+    """With its size in the bundle's precision."""
+    if matrix.name not in plan.recipes:
+        return matrix  # fused with others
+    return matrix.model_copy(
+        update={"size": sum(part.nbytes for part in parts(plan.recipes[matrix.name]))}
     )
 
 

@@ -12,9 +12,12 @@ def write_text(source: Source, folder: Path, manifest: Manifest) -> None:
     loaded = source.tokenizer
     if manifest.decoder:
         manifest.decoder.stop_tokens = source.stop_tokens
-        manifest.decoder.token_count = (
-            loaded and max(loaded.backend_tokenizer.get_vocab().values()) + 1
+        # A head may have rows with no token, or none in the table that would read them back.
+        counts = (
+            manifest.inputs[0].bound,
+            loaded and max(loaded.backend_tokenizer.get_vocab().values()) + 1,
         )
+        manifest.decoder.token_count = min(filter(None, counts), default=None)
     if loaded is None:
         manifest.text = None
         return

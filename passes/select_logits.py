@@ -68,17 +68,17 @@ def _logits_place(program: fx.GraphModule) -> int | None:
 
 
 def _gathers_finished_logits(program: fx.GraphModule) -> bool:
+    """Whether the output is the last gather's pieces of the layout, with only the padding cut."""
     layout, node = facts(program).layout, outputs(program)[0]
-    width = shape_of(node)[-1]
-    while node.target in (aten.slice.Tensor, aten.cat.default, aten.index_select.default):
+    # The model's own ops have a placement. Those that trim a gather came later, and have none.
+    while (
+        node.target is not ops.all_gather and "placement" not in node.meta and node.all_input_nodes
+    ):
         node = node.all_input_nodes[0]
-        if "placement" in node.meta:
-            return False  # the model's own op, not the trimming of a gather
-    if not layout or [node] != calls(program, *ops.COLLECTIVES)[-1:] or width != layout.vocab_size:
+    if layout is None or [node] != calls(program, *ops.COLLECTIVES)[-1:]:
         return False
-    return "placement" not in outputs(program)[0].meta and node.meta.get(
-        "pieces"
-    ) == split_by_layout(layout, 2)
+    is_whole = shape_of(outputs(program)[0])[-1] == layout.vocab_size
+    return is_whole and node.meta.get("pieces") == split_by_layout(layout, 2)
 
 
 def _select(program: fx.GraphModule) -> None:

@@ -31,6 +31,8 @@ def run_command(line):
             assert cli.main(arguments) == 0, line
         case ["python", "-m", "lora_graph.export", *arguments]:
             assert cli.main(["export", *arguments]) == 0, line
+        case ["echo", text, ">", file]:
+            Path(file).write_text(text)
         case ["make", target]:
             assert f"\n{target}:" in (ROOT / "Makefile").read_text()
         case [] | ["source", ".venv/bin/activate"]:

@@ -79,6 +79,13 @@ def export(folder, out, precision, ranks=2, verify=False):
     return ours(folder, out, "export", *sources, *options)
 
 
+def peer_export(folder, precision):
+    shutil.rmtree(folder / "peer", ignore_errors=True)
+    return measure(
+        HERE / "peer_export.py", folder / "base", folder / "adapter", precision, folder / "peer"
+    )[:2]
+
+
 def against_peer(name, folder, precision):
     def row(work, title, mine, theirs, target=None):
         target = target or TARGETS.get((work, name, precision), DEFAULT_TARGETS.get(work))
@@ -87,11 +94,13 @@ def against_peer(name, folder, precision):
     def infer(job, other):
         return json.loads(measure(HERE / "inference.py", job, folder / "ours", folder / other)[2])
 
-    shutil.rmtree(folder / "peer", ignore_errors=True)
-    peer = measure(
-        HERE / "peer_export.py", folder / "base", folder / "adapter", precision, folder / "peer"
-    )[:2]
-    yield row("export", "Export, unverified", export(folder, "ours", precision), peer)
+    # A short export is mostly imports, whose time varies, so each side gets the better of two.
+    turns = [
+        (peer_export(folder, precision), export(folder, "ours", precision))
+        for _ in range(1 + (name == "135M"))
+    ]
+    peer, mine = map(min, zip(*turns, strict=True))
+    yield row("export", "Export, unverified", mine, peer)
     if precision == "fp32":
         target = 1 if name == "1B" else None
         yield row(

@@ -50,7 +50,7 @@ class Engine:
         self.context = min(decoder.context or sys.maxsize, most_tokens or sys.maxsize)
 
         logits = next(spec for spec in manifest.outputs if spec.name == decoder.logits)
-        count = decoder.token_count or int(logits.shape[-1])
+        count = min(decoder.token_count or sys.maxsize, int(logits.shape[-1]))
         processes, layout = self._transport.processes, manifest.vocab_layout
         if processes > 1 and decoder.split_logits and layout:
             self._logits = manifest.collectives[-1].input

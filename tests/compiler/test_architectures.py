@@ -133,6 +133,16 @@ def test_longrope_refills_its_cache_at_the_switch(tmp_path):
     assert manifest.decoder.refill_at == [16]
 
 
+def test_generation_never_picks_a_row_that_the_input_table_lacks(tmp_path):
+    model = tiny.model(num_hidden_layers=1)
+    model.lm_head = torch.nn.Linear(128, 140)
+    model.lm_head.bias.data[135] = 100
+    lora_graph.compile(model, out=tmp_path / "bundle")
+    with load(tmp_path / "bundle", threads=1) as bundle:
+        (answer,) = bundle.generate([[5, 6]], max_new_tokens=1)
+    assert answer == [tiny.logits(model, [[5, 6]])[0, -1, :128].argmax()]
+
+
 def test_dynamic_rope_is_refused(tmp_path):
     model = tiny.model(rope_parameters={"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0})
     with pytest.raises(InputError, match="depends on a tensor's values"):

@@ -1,0 +1,156 @@
+"""Times each feature through the command line, Python, MPI and HTTP, and prints a Markdown table.
+
+python benchmarks/interfaces.py
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+import openai
+import torch
+import transformers
+
+import lora_graph
+from lora_graph.runtime import load
+
+SMOL, ENCODER = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
+BIN = Path(sys.executable).parent
+PROMPT, TOKENS = "Write a short story about a lighthouse.", 64
+
+
+def seconds(work, rounds=3):
+    times = []
+    for _ in range(rounds):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def show(interface, work, took, beside=""):
+    print(f"| {interface} | {work} | {took * 1000:,.0f} ms | {beside} |", flush=True)
+
+
+def ids(*shape, below=30000):
+    return np.random.default_rng(1).integers(100, below, shape)
+
+
+def command_line(bundle):
+    def run(*words, status=0, launcher=()):
+        done = subprocess.run([*launcher, BIN / "lora-graph", *words], capture_output=True)
+        assert done.returncode == status, done.stderr
+
+    generate = (
+        "generate",
+        bundle,
+        "--prompt",
+        PROMPT,
+        "--max-new-tokens",
+        str(TOKENS),
+        "--ignore-eos",
+    )
+    mpi = {"launcher": [BIN / "mpiexec", "-n", "2"]}
+    for work, call in {
+        "`--help`": lambda: run("--help"),
+        "Refusing a missing model": lambda: run("export", "--model", "./none", status=2),
+        "`inspect`": lambda: run("inspect", bundle),
+        "`verify`": lambda: run("verify", bundle),
+        f"`generate`, {TOKENS} tokens": lambda: run(*generate),
+        "The same under MPI": lambda: run(*generate, "--transport", "mpi", **mpi),
+    }.items():
+        show("Command line", work, seconds(call, rounds=2))
+
+
+def python(bundle):
+    show("Python", "`load`", seconds(lambda: load(bundle).close(), rounds=2))
+    with load(bundle) as model:
+        for name, options in {
+            "greedy": {},
+            "with top-p": {"temperature": 0.8, "top_p": 0.95},
+        }.items():
+            took = seconds(lambda o=options: model.generate([PROMPT], TOKENS, ignore_eos=True, **o))
+            show("Python", f"{TOKENS} tokens, {name}", took)
+        for length in (1000, 4000):
+            took = seconds(lambda n=length: model.generate(ids(1, n), 1), rounds=1)
+            show("Python", f"A prompt of {length:,} tokens", took)
+
+
+def http(bundle):
+    command = [BIN / "lora-graph", "serve", bundle, "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = next(found[0] for line in server.stderr if (found := re.search(r"http\S+", line)))
+            chat = openai.OpenAI(base_url=url, api_key="none").chat.completions
+
+            def ask(messages, count, **options):
+                more = {"temperature": 0, "extra_body": {"ignore_eos": True}}
+                return chat.create(
+                    model=bundle.name, messages=messages, max_tokens=count, **more, **options
+                )
+
+            story = [{"role": "user", "content": PROMPT}]
+            show(
+                "HTTP",
+                f"{TOKENS} tokens, streamed",
+                seconds(lambda: list(ask(story, TOKENS, stream=True))),
+            )
+            turns = [{"role": "user", "content": topics["types"][:4500]}]
+            show(
+                "HTTP",
+                "A chat's first turn, about 1,000 tokens",
+                seconds(lambda: ask(turns, 1), rounds=1),
+            )
+            turns += [{"role": "assistant", "content": "I see."}, *story]
+            show("HTTP", "Its next turn", seconds(lambda: ask(turns, 1), rounds=1))
+        finally:
+            server.terminate()
+
+
+@torch.no_grad()
+def beside_torch(title, model, folder, shapes, vocabulary):
+    lora_graph.compile(model, out=folder, verify=False)
+    with load(folder) as bundle:
+        for shape in shapes:
+            given = ids(*shape, below=vocabulary)
+            eager = seconds(lambda x=given: model(input_ids=torch.from_numpy(x)))
+            took = seconds(lambda x=given: bundle.run({"input_ids": x}))
+            show(
+                "Python",
+                f"{title}, {shape[0]} × {shape[1]} tokens",
+                took,
+                f"{eager * 1000:,.0f} ms",
+            )
+
+
+def main():
+    print("| Interface | Work | Time | Eager torch |\n|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as work:
+        bundle = Path(work, "smol")
+        lora_graph.compile(SMOL, out=bundle)
+        for interface in (command_line, python, http):
+            interface(bundle)
+        encoder = transformers.AutoModel.from_pretrained(ENCODER)
+        beside_torch("MiniLM", encoder, Path(work, "encoder"), [(1, 16), (16, 256)], 30000)
+        sizes = {
+            "hidden_size": 512,
+            "num_hidden_layers": 4,
+            "num_attention_heads": 8,
+            "head_dim": 64,
+        }
+        config = transformers.Qwen3MoeConfig(
+            **sizes, vocab_size=8000, num_experts=64, moe_intermediate_size=256
+        )
+        experts = transformers.Qwen3MoeForCausalLM(config).eval()
+        beside_torch(
+            "64 experts, 8 chosen", experts, Path(work, "experts"), [(1, 1), (1, 512)], 8000
+        )
+
+
+if __name__ == "__main__":
+    main()
