@@ -3,8 +3,8 @@
     python benchmarks/sweep.py                 # every type; rewrites docs/models.md's table
     python benchmarks/sweep.py llama mixtral   # some types; prints only
 
-Each model gets LoRA on all its linear layers, and is exported at 2 and 3 ranks. Besides the export's
-own verification, its prefill and its greedy decoding are compared with the unmerged PEFT model's.
+Each model gets LoRA on all its linear layers, and is exported at 2 and 3 ranks. Besides the
+export's verification, its prefill and its greedy decoding are compared with the PEFT model's.
 """
 
 import argparse

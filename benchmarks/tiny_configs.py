@@ -27,11 +27,13 @@ SIZES = [
     (2, "num_experts_per_tok moe_topk moe_k top_k_experts index_n_heads"),
     (
         1,
-        "n_group topk_group n_shared_experts first_k_dense_replace num_dense_layers mamba_n_groups n_groups",
+        "n_group topk_group n_shared_experts first_k_dense_replace "
+        "num_dense_layers mamba_n_groups n_groups",
     ),
     (
         131,
-        "shape_vocab_size pronunciation_vocab_size vocab_size vocab_size_per_layer_input encoder_hash_byte_group_vocab",
+        "shape_vocab_size pronunciation_vocab_size vocab_size "
+        "vocab_size_per_layer_input encoder_hash_byte_group_vocab",
     ),
     (128, "max_position_embeddings n_positions max_seq_len max_target_positions"),
     (6, "sliding_window window_size attention_window_size"),

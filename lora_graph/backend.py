@@ -169,7 +169,7 @@ def _refuse_unless_inference(tensors: list[Tensor]) -> None:
 
 
 def _digest(weights: list[Tensor]) -> int:
-    """An edit through `.data` changes neither a weight's version nor its address, so read it all."""
+    """An edit through `.data` changes neither a weight's version nor its address, so read all."""
     digest = xxhash.xxh3_64()
     for weight in weights:
         digest.update(weight.detach().contiguous().numpy().data)

@@ -34,7 +34,7 @@ def rank_folder(rank: int) -> str:
 
 
 def stamp(export_id: str, rank: int) -> str:
-    """Names a file's export and rank: an ONNX file's doc_string, and a weights file's first line."""
+    """Names a file's export and rank, as an ONNX doc_string or a weights file's first line."""
     return f"lora-graph export {export_id} rank {rank}"
 
 

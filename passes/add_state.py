@@ -44,8 +44,8 @@ def add_state(program: fx.GraphModule) -> fx.GraphModule:
     if stubborn:
         op = getattr(packet(stubborn[0]), "__name__", "an op")
         known.notes.append(
-            f"{stubborn[0].meta['module'] or 'forward'} mixes positions ({op}) in a way that no cache "
-            "holds, so each step of generation reruns the whole sequence."
+            f"{stubborn[0].meta['module'] or 'forward'} mixes positions ({op}) in a way that no "
+            "cache holds, so each step of generation reruns the whole sequence."
         )
         return program
     for step in steps:

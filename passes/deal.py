@@ -40,7 +40,7 @@ class Deal:
         return len(np.unique(self.units.find(labels)))
 
     def placement(self, labels: Labels, once: bool = False) -> Placement:
-        """With `once`, all copies of a unit but the first are zeros, so that a sum counts it once."""
+        """With `once`, a unit's later copies are zeros, so that a sum counts it once."""
         if (id(labels), once) not in self._placements:
             self._placements[id(labels), once] = self._placement(labels, once)
         return self._placements[id(labels), once]

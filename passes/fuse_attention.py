@@ -2,7 +2,7 @@
 
 Expects a fused program. A decode step of a small model costs as much in nodes as in arithmetic,
 and this takes three from each layer. The kernel looks its angles up by position, so each step
-writes its own tokens' rows into a table of zeros; a whole stored table would outweigh a small model.
+writes its own tokens' rows into a table of zeros; a stored table could outweigh the model.
 """
 
 import operator

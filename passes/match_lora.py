@@ -4,7 +4,7 @@
     E[ids] + s A[ids] Bᵀ  ->  lora(E, A, Bᵀ, s)[ids]
     W + s B A             ->  lora(W, B, A, s)
 
-Expects a canonical program. The scale may be applied in any number of steps, anywhere on the branch.
+Expects a canonical program. The scale may be applied in several steps, anywhere on the branch.
 """
 
 from collections.abc import Iterator

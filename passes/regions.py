@@ -99,7 +99,7 @@ class Regions:
         return bool(new)
 
     def _keep_narrow_columns_whole(self) -> bool:
-        """A column that no row finishes costs a gather, which a router or classifier is not worth."""
+        """A column that no row finishes costs a gather, which a router is not worth."""
         finished = np.zeros(len(self.units), bool)
         for labels in self.rows.values():
             finished[self.units.find(labels)] = True

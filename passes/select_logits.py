@@ -55,7 +55,7 @@ def select_logits(program: fx.GraphModule) -> fx.GraphModule:
 
 
 def _logits_place(program: fx.GraphModule) -> int | None:
-    """Which output holds next-token logits, if the one input is ids and all outputs are by token."""
+    """Which output holds next-token logits, if the one input is ids and all are by token."""
     known, (ids, *others), results = facts(program), inputs(program), outputs(program)
     axes = shape_of(ids)
     if others or len(axes) != 2 or sum(isinstance(axis, sympy.Symbol) for axis in set(axes)) != 2:
@@ -107,7 +107,7 @@ def _select(program: fx.GraphModule) -> None:
 
 
 def _tail(program: fx.GraphModule, time: TimeAxis) -> list[fx.Node]:
-    """The longest run of last ops that is tokenwise, and reads only [batch, seq, ...] from before."""
+    """The longest tokenwise run of last ops that reads only [batch, seq, ...] from before."""
 
     def can_narrow(x: fx.Node) -> bool:
         if is_tensor(x):

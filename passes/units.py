@@ -89,7 +89,7 @@ class Units:
         return first
 
     def align(self, node: fx.Node, operand: Any, labels: Labels) -> None:
-        """Each value of `operand` must lie with the unit that `labels` gives it, by broadcasting."""
+        """Each value of `operand` must lie with the unit that `labels` broadcasts to it."""
         if (own := self.of(operand)) is not None:
             self.join(own, labels)
         elif isinstance(operand, fx.Node) and hasattr(operand.meta["val"], "shape"):

@@ -16,7 +16,7 @@ aten = torch.ops.aten
 def find_vocabulary(program: fx.GraphModule) -> tuple[list[fx.Node], list[fx.Node]]:
     """The lookups and the heads. Sets the program's layout.
 
-    The vocabulary is the one that a layer hints at, or else the largest table that an input indexes.
+    The vocabulary is the one that a layer hints at, or the largest table that an input indexes.
     """
     known = facts(program)
     lookups = [node for node in calls(program, aten.embedding.default) if _looks_up_ids(node)]

@@ -10,16 +10,16 @@ from lora_graph.runtime import load
 
 GENERATORS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
 ENCODERS = {
-    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "AutoModelForSequenceClassification",
-    "sentence-transformers/all-MiniLM-L6-v2": "AutoModel",
-    "google/vit-base-patch16-224": "AutoModelForImageClassification",
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "ForSequenceClassification",
+    "sentence-transformers/all-MiniLM-L6-v2": "",
+    "google/vit-base-patch16-224": "ForImageClassification",
 }
 TEXTS = ["The three primary colours are red, yellow and", "It was late, and"]
 
 
 def adapted(name, folder):
     """The unmerged model, whose adapter is saved in `folder`."""
-    auto = getattr(transformers, ENCODERS.get(name, "AutoModelForCausalLM"))
+    auto = getattr(transformers, "AutoModel" + ENCODERS.get(name, "ForCausalLM"))
     model = tiny.adapt(auto.from_pretrained(name, dtype=torch.float32), r=8, lora_alpha=8)
     tiny.save(model, folder)
     return model

@@ -9,6 +9,8 @@ import statistics
 import sys
 import textwrap
 import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -16,7 +18,7 @@ import onnxruntime_genai as genai
 
 from lora_graph.runtime import load
 
-PREFILL, STEPS, ROUNDS = 256, 24, 3
+PREFILL, STEPS = 256, 24
 CORES = sorted(os.sched_getaffinity(0))
 
 PASSAGE = " ".join(topics["objects"].split()[5:130])
@@ -79,84 +81,92 @@ class Peer:
             generator.generate_next_token()
 
 
-def timed(engine, prompt, count, **options):
-    """Seconds to the first token, seconds for each later one, and the tokens."""
-    time.sleep(0.1)  # for the other engine's threads to stop spinning
-    start, first, tokens = time.perf_counter(), None, []
-    for piece in engine.stream(prompt, count, **options):
-        tokens += piece
-        first = first or time.perf_counter()
-    return first - start, (time.perf_counter() - first) / max(count - 1, 1), tokens
-
-
-def in_turns(*jobs, rounds=ROUNDS):
-    """Each job's median of each figure that it returns. The first round warms up."""
-    results = [[job() for job in jobs] for _ in range(rounds + 1)][1:]
-    return np.median(results, axis=0).T.tolist()
+def timed(engine, prompt, count, speculate=False):
+    """Seconds to the first token, and seconds for each later one."""
+    start = time.perf_counter()
+    times = [time.perf_counter() for _ in engine.stream(prompt, count, speculate)]
+    return times[0] - start, (times[-1] - times[0]) / max(count - 1, 1)
 
 
 def ids(*shape):
     return np.random.default_rng(0).integers(100, 40000, shape).tolist()
 
 
-def steps(engines):
-    prefill, decode = in_turns(
-        *(lambda e=e: timed(e, ids(PREFILL), STEPS + 1)[:2] for e in engines)
-    )
-    return {"prefill": prefill, "decode": decode}
+def steps(engine):
+    return timed(engine, ids(PREFILL), STEPS + 1)
 
 
-def eight(engines):
-    def job(engine):
-        start = time.perf_counter()
-        engine.batch(ids(8, 64), 32)
-        return [time.perf_counter() - start]
-
-    return {"eight": in_turns(*(lambda e=e: job(e) for e in engines), rounds=1)[0]}
+def eight(engine):
+    start = time.perf_counter()
+    engine.batch(ids(8, 64), 32)
+    return [time.perf_counter() - start]
 
 
-def speculation(ours, peer):
-    """A token's mean time over the answers, each cut at its stop token or at 96 tokens."""
-    results = {}
-    for name, texts, other in (
-        ("copying", COPYING, peer),
-        ("editing", EDITING, peer),
-        ("fresh", FRESH, ours),
-    ):
-        prompts = [ours.model.encode([{"role": "user", "content": text}]) for text in texts]
-        answers = ours.model.generate(prompts, max_new_tokens=96, speculate=False)
-        if answers != [ours.model.generate([prompt], max_new_tokens=96)[0] for prompt in prompts]:
-            sys.exit("Speculation changed the tokens.")
-        counts = list(map(len, answers))
+def answering(engine, prompts, counts, speculate):
+    """A token's mean time over the answers."""
+    times = [timed(engine, *pair, speculate)[1] for pair in zip(prompts, counts, strict=True)]
+    return [statistics.fmean(times, counts)]
 
-        def job(engine, speculate, prompts=prompts, counts=counts):
-            times = [
-                timed(engine, *pair, speculate=speculate)[1]
-                for pair in zip(prompts, counts, strict=True)
-            ]
-            return [statistics.fmean(times, counts)]
 
-        (results[name],) = in_turns(
-            lambda: job(ours, True), lambda o=other: job(o, False), rounds=1
+def chats(ours, texts):
+    """The prompts' ids, and their answers' lengths: to the stop token, or 96 tokens."""
+    prompts = [ours.model.encode([{"role": "user", "content": text}]) for text in texts]
+    answers = ours.model.generate(prompts, max_new_tokens=96, speculate=False)
+    if answers != [ours.model.generate([prompt], max_new_tokens=96)[0] for prompt in prompts]:
+        raise AssertionError("Speculation changed the tokens.")
+    return prompts, list(map(len, answers))
+
+
+class Apart:
+    """An engine in a process of its own. In a shared one, the first to load runs a tenth slower."""
+
+    engine = None
+
+    def __init__(self, kind, folder, **options):
+        self.pool = ProcessPoolExecutor(
+            1, initializer=partial(Apart._load, kind, folder, **options)
         )
-    return results
+
+    def __call__(self, work, *arguments):
+        time.sleep(0.1)  # for the other engine's threads to stop spinning
+        return self.pool.submit(Apart._do, work, *arguments).result()
+
+    @staticmethod
+    def _load(kind, folder, **options):
+        Apart.engine = kind(folder, **options)
+
+    @staticmethod
+    def _do(work, *arguments):
+        return work(Apart.engine, *arguments)
+
+
+def in_turns(*jobs, rounds):
+    """For each figure that the jobs return, each job's median. A first round warms up."""
+    results = [[engine(*work) for engine, *work in jobs] for _ in range(rounds + 1)][1:]
+    return np.median(results, axis=0).T.tolist()
 
 
 def main(job, folder, other):
-    ours = Ours(folder)
-    if job == "one-rank":
-        return steps([ours, Ours(other, threads=1)])
-    peer = Peer(other)
-    if ours.model.manifest.precision == "fp32":
-        results = steps([ours, peer])
-    else:
-        results = steps([ours, peer, Ours(folder, batch_invariant=False)])
-        results["inexact"] = [results["decode"].pop(), results["decode"][1]]
-        results["prefill"].pop()
+    ours = Apart(Ours, folder)
+    peer = Apart(Ours, other, threads=1) if job == "one-rank" else Apart(Peer, other)
+    engines = [ours, peer] + [Apart(Ours, folder, batch_invariant=False)] * ("inexact" in job)
+    # A small model's steps are quick, and vary more.
+    prefill, decode = in_turns(
+        *((engine, steps) for engine in engines), rounds=7 if "chats" in job else 3
+    )
+    results = {"prefill": prefill[:2], "decode": decode[:2]}
+    if "inexact" in job:
+        results["inexact"] = [decode[2], decode[1]]
     if "eight" in job:
-        results |= eight([ours, peer])
-    if "speculation" in job:
-        results |= speculation(ours, peer)
+        (results["eight"],) = in_turns((ours, eight), (peer, eight), rounds=1)
+    if "chats" in job:
+        for name, texts, against in (
+            ("copying", COPYING, peer),
+            ("editing", EDITING, peer),
+            ("fresh", FRESH, ours),
+        ):
+            work = answering, *ours(chats, texts)
+            (results[name],) = in_turns((ours, *work, True), (against, *work, False), rounds=1)
     return results
 
 

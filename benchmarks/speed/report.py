@@ -1,5 +1,6 @@
 """The benchmark's table and plot."""
 
+import json
 import os
 import platform
 import re
@@ -8,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 DOCS = Path(__file__).parents[2] / "docs"
+RESULTS = DOCS / "benchmarks.json"
 START, END = "<!-- benchmarks/speed/run.py writes from here -->", "<!-- to here -->"
 
 
@@ -62,7 +64,17 @@ def machine():
     )
 
 
-def write_page(rows):
+def recorded():
+    return [Row(**fields) for fields in json.loads(RESULTS.read_text())] if RESULTS.exists() else []
+
+
+def record(new):
+    rows = {(row.work, row.model, row.precision): vars(row) for row in [*recorded(), new]}
+    RESULTS.write_text("[\n" + ",\n".join(map(json.dumps, rows.values())) + "\n]\n")
+
+
+def write_page():
+    rows = recorded()
     order = list(dict.fromkeys(row.work for row in rows))
     rows = sorted(
         rows, key=lambda row: (not row.work.startswith(("Export", "Refit")), order.index(row.work))

@@ -2,7 +2,7 @@
 
     python benchmarks/speed/run.py [--work FOLDER] [--models 135M 1B 8B] [--precisions ...]
 
-A partial run prints its table and leaves the docs alone. Run it on an idle machine, with 45 GB free.
+A partial run replaces only its own rows. Run it on an idle machine, with 45 GB free.
 This process imports little, since a child's peak memory starts from its parent's.
 """
 
@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from report import Row, table, write_page
+from report import Row, record, table, write_page
 
 HERE = Path(__file__).parent
 MODELS, PRECISIONS = ["135M", "1B", "8B"], ["fp32", "int8", "int4"]
@@ -113,7 +113,8 @@ def against_peer(name, folder, precision):
     if (name, precision) == ("1B", "int4"):
         refit = "refit", folder / "ours", "--adapter", folder / "adapter2", "--no-verify"
         yield row("refit", "Refit, unverified", ours(folder, "other", *refit), peer, 8)
-    job = "steps" + "+eight" * (precision == "int8") + "+speculation" * (name == "135M")
+    extras = {"eight": precision == "int8", "inexact": precision != "fp32", "chats": name == "135M"}
+    job = "+".join(["steps", *filter(extras.get, extras)])
     for work, (mine, theirs) in infer(job, "peer").items():
         yield row(work, TITLES[work], [mine], [theirs])
     if (name, precision) == ("1B", "int8"):
@@ -154,15 +155,12 @@ def main():
     needed = (20 if (work / "8B").exists() or "8B" not in options.models else 45) * GB
     if (free := shutil.disk_usage(work).free) < needed:
         sys.exit(f"{work} has {free / GB:.0f} GB free, and this needs {needed / GB:.0f}.")
-    results = []
     print(table([]), flush=True)
     for name in options.models:
         for row in rows(name, work / name, options.precisions):
-            results.append(row)
             print(row.line(), flush=True)
-            (work / "results.json").write_text(json.dumps(list(map(vars, results)), indent=1))
-    if (options.models, options.precisions) == (MODELS, PRECISIONS):
-        write_page(results)
+            record(row)
+    write_page()
 
 
 if __name__ == "__main__":

@@ -68,7 +68,7 @@ def _refuse_state(exported: ExportedProgram) -> None:
         if paths.get(node.name) in changed and not overwritten:
             raise InputError(
                 f"Each call of forward changes {_inside_root(paths[node.name])}, and a bundle "
-                "keeps no such state. Make it an input and an output, or leave it alone in eval mode."
+                "keeps no such state. Make it an input and an output, or fix it in eval mode."
             )
 
 
