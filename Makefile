@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/python -m lora_graph.export --ranks 2
 
 test: .venv/installed
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -19,7 +19,7 @@ types: .venv/installed
 	find build/types/lora_graph -maxdepth 1 -type l -delete
 	ln -sf $(CURDIR)/lora_graph/* $(addprefix $(CURDIR)/,export models passes) build/types/lora_graph/
 	cd build/types && ../../$(BIN)/mypy --config-file ../../pyproject.toml -p lora_graph
-	cd build/types && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+	cd build/types && ../../$(BIN)/lint-imports ../../pyproject.toml --no-cache
 
 benchmark: .venv/installed
 	$(BIN)/pip install --quiet --editable ".[benchmarks]"

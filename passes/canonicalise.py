@@ -69,10 +69,10 @@ def _rewrite_each(program: fx.GraphModule, rewrite: Any) -> fx.GraphModule:
     return tidy(program)
 
 
-def _respell(build: Builder, node: fx.Node) -> fx.Node | None:
+def _respell(build: Builder, node: fx.Node) -> Any:
     op, value = packet(node), node.meta["val"]
     if isinstance(value, torch.SymInt) and not isinstance(size := dim_of(value), int):
-        return build.size(size) if is_buildable(size) else None  # type: ignore[return-value]
+        return build.size(size) if is_buildable(size) else None
     if not is_tensor(node) or not node.args:
         return None
     x, *rest = args(node)
@@ -135,8 +135,8 @@ def _respell_indexing(build: Builder, node: fx.Node) -> fx.Node | None:
         case aten.slice_scatter.default, x, part, dim, start, stop, 1 if _static(shape[dim]):
             if not isinstance(start, fx.Node) and not isinstance(stop, fx.Node):
                 start, stop, _ = slice(start, stop).indices(shape[dim])
-                before, after = build.slice(x, dim, 0, start), build.slice(x, dim, stop, shape[dim])
-                return build.cat([before, build.cast(part, dtype_of(x)), after], dim)
+                head, tail = build.slice(x, dim, 0, start), build.slice(x, dim, stop, shape[dim])
+                return build.cat([head, build.cast(part, dtype_of(x)), tail], dim)
         case aten.index_put.default, x, [mask], fill, False if mask and shape_of(fill) == ():
             if dtype_of(mask) == torch.bool and shape_of(mask) == shape:
                 return build.call(aten.where.self, mask, build.cast(fill, dtype_of(x)), x)

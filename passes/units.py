@@ -57,8 +57,9 @@ class Units:
     def fresh(self, shape: Sequence[int]) -> Labels:
         start, self._count = self._count, self._count + int(np.prod(shape))
         if self._count > len(self._parent):
-            self.invented: list[Labels] = []  # the cuts whose labels no other tensor has
-        self._parent = np.concatenate([self._parent, np.arange(len(self._parent), 2 * self._count)])
+            self._parent = np.concatenate(
+                [self._parent, np.arange(len(self._parent), 2 * self._count)]
+            )
         return np.arange(start, self._count).reshape(shape)
 
     def find(self, labels: Labels) -> Labels:

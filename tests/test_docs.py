@@ -70,8 +70,7 @@ def test_a_page_s_links_and_sketched_options_exist(page, capsys):
     for command, rest in re.findall(
         r"lora-graph (export|verify|refit|generate|serve|inspect) ([^`\n]*)", text
     ):
-        with pytest.raises(SystemExit):
-            cli.main([command, "--help"])
+        assert cli.main([command, "--help"]) == 0
         assert set(re.findall(r"--[a-z-]+", rest)) <= set(
             re.findall(r"--[a-z-]+", capsys.readouterr().out)
         )

@@ -146,7 +146,7 @@ def gated_scan(node: fx.Node, emit: Emitter) -> str:
         shape = emit.op("Gather", emit.op("Shape", b), ints(0, 2))
         state = emit.op("ConstantOfShape", shape, value=zero)
     body = _scan_step(emit.fresh_name("step"), dtype)
-    axes = {"scan_input_axes": [1, 1], "scan_output_axes": [1]}
+    axes: dict[str, Any] = {"scan_input_axes": [1, 1], "scan_output_axes": [1]}
     return emit.op_with_outputs(2, "Scan", state, a, b, body=body, num_scan_inputs=2, **axes)[1]
 
 

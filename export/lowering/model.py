@@ -119,7 +119,7 @@ class _Rank:
         ]
         arguments = [_typed(str(node.target), node) for node in inputs(program)]
         graph = helper.make_graph(nodes, "rank", arguments, results, initializers)
-        known = {value.name for value in (*arguments, *results, *initializers)}
+        known = {value.name for value in (*arguments, *results)} | {x.name for x in initializers}
         graph.value_info.extend(value for value in self._types(needed) if value.name not in known)
         opsets = [helper.make_opsetid(domain, version) for domain, version in OPSETS.items()]
         model = helper.make_model(

@@ -50,7 +50,8 @@ class NodeLowerer:
 
     def _decompose(self, node: fx.Node) -> fx.GraphModule | None:
         """`node` as a graph of simpler ops, with an input for each of its operands."""
-        body: Any = BODIES.get(node.target) or decomposition_table.get(node.target) or node.target
+        op: Any = node.target
+        body = BODIES.get(op) or decomposition_table.get(op) or op
 
         def call(*values: Any) -> Any:
             remaining = iter(values)

@@ -7,7 +7,7 @@ positional, defaults included, except those that its schema makes keyword-only.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import sympy
 import torch
@@ -21,7 +21,7 @@ from lora_graph.manifest import Decoder, Precision, Replicated
 from lora_graph.weights.read import read
 from lora_graph.weights.recipes import Recipe
 
-Dim = int | sympy.Expr
+Dim: TypeAlias = int | sympy.Expr
 
 
 class Weight:

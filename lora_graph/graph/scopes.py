@@ -36,7 +36,8 @@ def noting_scopes(root: nn.Module) -> Iterator[None]:
     paths = defaultdict(list)
     for path, module in root.named_modules(remove_duplicate=False):
         paths[module].append(path)
-    modules, running = dict(root.named_modules()), [("",)]
+    modules = dict(root.named_modules())
+    running: list[tuple[str, ...]] = [("",)]
 
     def forward(path: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         running.append((*running[-1], *reversed(paths[modules[path]])))
