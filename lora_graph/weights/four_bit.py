@@ -26,7 +26,7 @@ def require_bitsandbytes(model: str) -> None:
     if not find_spec("bitsandbytes"):
         raise InputError(
             f"{model} is a bitsandbytes 4-bit checkpoint, and bitsandbytes is not installed. "
-            "Run: pip install 'lora-graph[bitsandbytes]'"
+            "Run: pip install bitsandbytes"
         )
 
 
