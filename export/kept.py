@@ -132,5 +132,5 @@ def _fill(changes: Changes, plan: Plan, slotted: set[str]) -> Slots:
         except NotLowRank:
             raise NotLowRank(f"{some(paths)}, which is not just a linear layer's weight") from None
         a, b = slot_names(weight)
-        slots |= {a: columns.contiguous(), b: rows.contiguous()}
+        slots |= {a: columns.contiguous(), b: rows.T.contiguous()}
     return slots

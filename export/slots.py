@@ -1,6 +1,6 @@
 """Slots for kept adapters in a rank's ONNX model.
 
-    y = x Wᵀ   ->   y = x Wᵀ + (x Aᵀ) B
+    y = x Wᵀ   ->   y = x Wᵀ + (x Aᵀ) Bᵀ
 
 A and B are inputs whose defaults are empty, so a call that feeds no adapter adds zeros. Where W
 is split by columns, so is A, and the all-reduce that sums y sums the slot's term with it.
@@ -24,7 +24,7 @@ def mark_product(nodes: Sequence[onnx.NodeProto], weight: str) -> None:
 
 
 def slot_names(weight: str) -> tuple[str, str]:
-    """Of A [lora_rank, in] and B [lora_rank, out]."""
+    """Of A [lora_rank, in] and B [out, lora_rank]."""
     return f"{weight}.lora_a", f"{weight}.lora_b"
 
 
@@ -57,16 +57,18 @@ def with_slots(model: onnx.ModelProto, plan: Plan) -> onnx.ModelProto:
         graph.node.extend(
             [
                 helper.make_node("FusedMatMul", [x, a], [down], down, domain=MICROSOFT, transB=1),
-                helper.make_node("MatMul", [down, b], [up], up),
+                helper.make_node("FusedMatMul", [down, b], [up], up, domain=MICROSOFT, transB=1),
                 helper.make_node("Add", [base, up], [y], f"{label}/lora"),
             ]
         )
         if weight not in declared:
             declared.add(weight)
-            for name, size in zip((b, a), plan.recipes[weight].shape, strict=True):
-                shape: list[str | int] = [f"{weight}.lora_rank", size]
+            (out, features), width = plan.recipes[weight].shape, f"{weight}.lora_rank"
+            shapes: dict[str, list[str | int]] = {a: [width, features], b: [out, width]}
+            for name, shape in shapes.items():
+                empty = [size if isinstance(size, int) else 0 for size in shape]
                 graph.input.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
-                graph.initializer.add(name=name, data_type=TensorProto.FLOAT, dims=[0, size])
+                graph.initializer.add(name=name, data_type=TensorProto.FLOAT, dims=empty)
     return twin
 
 
