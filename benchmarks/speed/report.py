@@ -30,7 +30,7 @@ class Row:
 
     @property
     def met(self):
-        return self.ratio >= (self.target or 0)
+        return self.ratio >= (self.target or 1)
 
     def line(self):
         target = f"{self.target:g}×, {'met' if self.met else '**missed**'}" if self.target else ""
@@ -105,7 +105,7 @@ def plot(rows, file=DOCS / "benchmarks.svg"):
     axes.set_xticks([0.5, 1, 2, 4, 8, 16], ["0.5×", "1×", "2×", "4×", "8×", "16×"])
     axes.set_xticks([], minor=True)
     axes.set_ylim(len(rows) - 0.5, -0.5)
-    axes.set_xlabel("Speed-up over the peer. A tick marks the target; a red bar missed it.")
+    axes.set_xlabel("Speed-up over the peer. A tick marks the target. Red is a miss, or a loss.")
     figure.savefig(
         file, metadata={"Date": None, "Creator": None} if file.suffix == ".svg" else None
     )
