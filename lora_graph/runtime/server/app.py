@@ -199,19 +199,20 @@ class Api:
 
 
 async def _events(job: Job, reply: CompletionReply, include_usage: bool) -> AsyncIterator[str]:
-    def event(chunk: Json) -> str:
+    async def event(chunk: Json) -> str:
+        await asyncio.sleep(0)  # Or a backlog would be written to a client that has left.
         return f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n"
 
     try:
         for chunk in reply.opening(job.size):
-            yield event(chunk)
+            yield await event(chunk)
         async for index, piece in job.pieces():
             if piece.text or piece.logprobs or piece.finish_reason:
-                yield event(reply.chunk(index, piece))
+                yield await event(reply.chunk(index, piece))
         if include_usage:
-            yield event(reply.usage_chunk(job.usage()))
+            yield await event(reply.usage_chunk(job.usage()))
     except ApiError as error:
-        yield event(error.body)
+        yield await event(error.body)
     yield "data: [DONE]\n\n"
 
 
