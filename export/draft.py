@@ -75,11 +75,11 @@ def _collective(index: int, node: fx.Node) -> Collective:
 
 
 def _states(program: fx.GraphModule) -> list[State]:
-    states = []
+    states, names = [], output_names(program)
     for node in inputs(program):
         if "state" in node.meta:
             (kind, place), past = node.meta["state"], _spec(str(node.target), node)
-            present = output_names(program)[place]
+            present = names[place]
             states.append(
                 State(
                     past=past.name, present=present, kind=kind, dtype=past.dtype, shape=past.shape

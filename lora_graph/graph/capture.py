@@ -3,7 +3,7 @@
 import logging
 import traceback
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, suppress
 from io import StringIO
 from pathlib import Path
@@ -27,19 +27,13 @@ ROOT = "model"  # the traced module's path inside the exported program
 class _Flat(nn.Module):
     """Takes and returns flat tuples of tensors, so torch need know nothing of the model's types."""
 
-    def __init__(self, model: nn.Module, names: list[str], call: Any, outputs: list[str]) -> None:
+    def __init__(self, model: nn.Module, run: Callable[..., tuple[Tensor, ...]]) -> None:
         super().__init__()
         self.add_module(ROOT, model)
-        self.run = lambda tensors: self._run(call(**dict(zip(names, tensors, strict=True))))
-        self.record = outputs.__setitem__
+        self.run = run
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return self.run(tensors)
-
-    def _run(self, result: Any) -> tuple[Tensor, ...]:
-        named = name_outputs(result)
-        self.record(slice(None), named)
-        return tuple(named.values())
+        return self.run(*tensors)
 
 
 def name_outputs(result: Any) -> dict[str, Tensor]:
@@ -70,7 +64,13 @@ def capture(
             )
     axes = [list(dynamic_axes.get(name, range(min(x.ndim, 2)))) for name, x in examples.items()]
     outputs: list[str] = []
-    flat = _Flat(module, list(examples), call, outputs)
+
+    def run(*tensors: Tensor) -> tuple[Tensor, ...]:
+        named = name_outputs(call(**dict(zip(examples, tensors, strict=True))))
+        outputs[:] = named
+        return tuple(named.values())
+
+    flat = _Flat(module, run)
     *hopeful, given = _widenings(list(examples.values()), axes)
     with _quietly(), torch.no_grad():
         for tensors in hopeful:
