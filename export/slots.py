@@ -13,7 +13,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from lora_graph.export.lowering.emitter import MICROSOFT
-from lora_graph.export.onnx_names import reads
+from lora_graph.onnx_names import reads
 from lora_graph.weights.storage import Plan, parts
 
 

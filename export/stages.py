@@ -3,7 +3,7 @@
 import onnx
 from onnx import helper
 
-from lora_graph.export.onnx_names import reads
+from lora_graph.onnx_names import reads
 
 COLLECTIVES = ("AllReduce", "AllGather")
 

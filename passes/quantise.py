@@ -31,6 +31,7 @@ aten = torch.ops.aten
 # Each op's matrix: its place among the arguments, and its number of axes.
 _MATRICES = {aten.linear.default: (1, 2), aten.embedding.default: (0, 2), ops.expert_linear: (1, 3)}
 _SCHEMES: dict[str, type[Quantised]] = {"fp16": Half, "int8": Int8, "int4": Int4}
+_INT4_GROUP = 64  # 32 has a sixth less error, but its kernels take a fifth longer
 _NARROWEST = 16  # integers would save a narrower matrix next to nothing
 
 
@@ -50,7 +51,7 @@ def quantise(program: fx.GraphModule) -> fx.GraphModule:
             weight, recipe = _matrix(node), as_recipe(_matrix(node))
             if node in routers or (scheme is not Half and min(recipe.shape[-2:]) < _NARROWEST):
                 continue
-            rounded: Quantised = scheme(recipe)
+            rounded = Int4(recipe, _INT4_GROUP) if scheme is Int4 else scheme(recipe)
             if scheme is not Half and node in tables:
                 rounded = Table(recipe, tables[node])
             elif scheme is Int4 and node in sensitive:

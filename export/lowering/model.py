@@ -11,11 +11,11 @@ from torch import fx
 
 from lora_graph.export.lowering.emitter import OPSETS, Emitter, External, onnx_dtype
 from lora_graph.export.lowering.nodes import NodeLowerer
-from lora_graph.export.onnx_names import reads, rename
 from lora_graph.graph import ops
 from lora_graph.graph.builder import is_buildable
 from lora_graph.graph.program import facts, inputs, outputs, rank_programs, shape_of
 from lora_graph.manifest import WEIGHTS_FILE, Shape
+from lora_graph.onnx_names import reads, rename
 from lora_graph.weights.storage import Plan, plan
 
 IR_VERSION = 11  # the one that came with opset 23

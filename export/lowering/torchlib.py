@@ -21,7 +21,7 @@ from torch.onnx._internal.exporter._torchlib import _torchlib_registry
 from torch.onnx._internal.fx.passes.type_promotion import TypePromotionTable
 
 from lora_graph.export.lowering.emitter import OPSETS, Emitter, onnx_dtype
-from lora_graph.export.onnx_names import rename
+from lora_graph.onnx_names import rename
 
 _OPSET = onnxscript.values.Opset("", OPSETS[""])
 _promotions = cache(TypePromotionTable)

@@ -8,11 +8,15 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from lora_graph.runtime.batch import Batch
+from lora_graph.runtime.filler import Sensitivity
 from lora_graph.runtime.prefixes import Prefixes
 from lora_graph.runtime.request import Request
 from lora_graph.runtime.sampling import Vocabulary
 from lora_graph.runtime.speculation import TOKEN_COST, Lookup, draft_length
+from lora_graph.runtime.states import rewinds
 from lora_graph.runtime.steps import Stepper, refill_point, step_feeds
 
 MAX_BATCH = 16
@@ -37,9 +41,7 @@ class _Work:
 
 
 class Engine:
-    def __init__(
-        self, stepper: Stepper, max_batch: int, prefix_cache: int, batch_invariant: bool
-    ) -> None:
+    def __init__(self, stepper: Stepper, max_batch: int, prefix_cache: int) -> None:
         self.stepper, self._decoder = stepper, stepper.decoder
         self._transport = stepper.schedule.transport
         manifest, decoder = stepper.schedule.manifest, stepper.decoder
@@ -60,13 +62,7 @@ class Engine:
             self._logits, parts = decoder.logits, [range(count)] + [range(0)] * (processes - 1)
         self._vocabulary = Vocabulary(self._transport, parts)
 
-        rewinds = all(state.kind == "appended" for state in stepper.schedule.states)
-        self._speculates = decoder.cached and rewinds
-        # A lone token takes other kernels than several do, and they round otherwise. Where products
-        # quantise their inputs, that last bit grows until it changes tokens. So there a lone token
-        # runs with a filler after it, and gets the very logits that it would get in any other step.
-        quantised = manifest.precision in ("int8", "int4")
-        self._fillers = int(batch_invariant and quantised and self._speculates)
+        self._speculates = rewinds(manifest)
         self._token_cost = TOKEN_COST[manifest.precision]
         self._prefixes = Prefixes(manifest, decoder, prefix_cache)
         self._batches: dict[str | None, Batch] = {}
@@ -180,20 +176,32 @@ class Engine:
             else []
             for request in (work.request for work in works)
         ]
-        if length := draft_length(chances, self._token_cost, self._fillers):
+        if length := draft_length(chances, self._token_cost, self._fills_whole_step(works)):
             for work, own in zip(works, chances, strict=True):
                 if work.request.lookup:
                     work.draft = work.request.lookup.draft(min(length, len(own)))
 
+    def _fills_whole_step(self, works: list[_Work]) -> bool:
+        """Whether rows of one token need their fillers in every op, and not just in attention."""
+        schedule = self.stepper.schedule
+        least = Sensitivity.STEP if len(works) == 1 else Sensitivity.ROW
+        return schedule.fillers and schedule.sensitivity >= least
+
     def _run(self, batch: Batch, works: list[_Work], adapter: str | None) -> None:
         self._add_drafts(works)
         pasts = [work.request.seen for work in works]
-        filler = [0] if self._fillers and self._room(works) > 1 else []
+        # A lone token takes other kernels than several do, and they round otherwise. With a filler
+        # after it, it gets the very logits that it would get in any other step.
+        filler = [0] if self.stepper.schedule.fillers and self._room(works) > 1 else []
         rows = [work.tokens + (work.draft if work.width > 1 else filler) for work in works]
         wanted = [[*range(len(work.tokens) - 1, work.width)] for work in works]
-        if len(works) == len(wanted[0]) == 1:  # The last layers run only on the wanted tokens.
-            wanted[0] += filler
+        whole = self._fills_whole_step(works)
+        if whole and len(works) == len(wanted[0]) == 1:
+            wanted[0] += filler  # The last layers run only on the wanted tokens.
         feeds = step_feeds(self.ids, rows, pasts, wanted)
+        if not whole:
+            width = max(work.width for work in works)
+            feeds[self.ids.name] = np.ascontiguousarray(feeds[self.ids.name][:, :width])
         batch.reserve(0, max(pasts) + max(map(len, rows)))
         for work in works:
             if not work.request.seen:

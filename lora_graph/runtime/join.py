@@ -20,8 +20,11 @@ def joined_name(rank: int, name: str) -> str:
     return f"{rank_folder(rank)}/{name}"
 
 
-def join_stages(bundle: Bundle) -> bytes:
-    """The serialised model. Its weights stay in the ranks' files, named from the bundle's root."""
+def join_stages(bundle: Bundle) -> tuple[Any, dict[str, tuple[str, ...]]]:
+    """The model, and the terms of each all-reduce's result.
+
+    Its weights stay in the ranks' files, named from the bundle's root.
+    """
     manifest = bundle.manifest
     joined = _Joined()
     ranks = [_Rank(bundle, rank, joined) for rank in range(manifest.ranks)]
@@ -37,7 +40,7 @@ def join_stages(bundle: Bundle) -> bytes:
             op_type="Identity", input=[ranks[0].names[output.name]], output=[output.name]
         )
         joined.graph.output.add(name=output.name)
-    return joined.model.SerializeToString()
+    return joined.model, joined.sums
 
 
 class _Joined:
@@ -48,6 +51,7 @@ class _Joined:
         self.inputs: set[str] = set()
         self.tensors: dict[Hashable, str] = {}  # content -> name
         self.nodes: dict[Hashable, list[str]] = {}  # operation and inputs -> outputs
+        self.sums: dict[str, tuple[str, ...]] = {}
 
     def add_header(self, stage: Any) -> None:
         self.model.ir_version = stage.ir_version
@@ -65,6 +69,7 @@ class _Joined:
         for count, piece in enumerate(pieces[1:]):
             self.graph.node.add(op_type="Add", input=[total, piece], output=[f"{result}/{count}"])
             total = f"{result}/{count}"
+        self.sums[total] = tuple(pieces)
         return total
 
 

@@ -1,4 +1,4 @@
-"""The few fields of ONNX's file format that joining stages needs, on a host without `onnx`.
+"""The few fields of ONNX's file format that rewriting stages needs, on a host without `onnx`.
 
 Protocol buffers carry every other field through unread.
 """
@@ -42,15 +42,21 @@ MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
         "dims": (1, ["int64"]),
         "data_type": (2, "int32"),
         "name": (8, "string"),
+        "raw_data": (9, "bytes"),
         "external_data": (13, ["Entry"]),
     },
     "Entry": {"key": (1, "string"), "value": (2, "string")},
-    "Value": {"name": (1, "string")},
+    "Value": {"name": (1, "string"), "type": (2, "Type")},
+    "Type": {"tensor_type": (1, "TensorType")},
+    "TensorType": {"elem_type": (1, "int32"), "shape": (2, "Shape")},
+    "Shape": {"dim": (1, ["Dimension"])},
+    "Dimension": {"dim_value": (1, "int64")},
 }
 INT_ATTRIBUTE = 2
+INT64 = 7  # as a tensor's type
 
 
-def _model_class() -> Any:
+def _classes(*names: str) -> list[Any]:
     field_kinds = descriptor_pb2.FieldDescriptorProto
     file = descriptor_pb2.FileDescriptorProto(name="onnx_subset.proto")
     for name, fields in MESSAGES.items():
@@ -65,7 +71,7 @@ def _model_class() -> Any:
                 field.type = field_kinds.Type.Value(f"TYPE_{kind.upper()}")
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Model"))
+    return [message_factory.GetMessageClass(pool.FindMessageTypeByName(name)) for name in names]
 
 
-Model = _model_class()
+Model, Graph = _classes("Model", "Graph")

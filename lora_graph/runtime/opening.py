@@ -8,6 +8,7 @@ from lora_graph.runtime.engine import MAX_BATCH, Engine
 from lora_graph.runtime.model import Model
 from lora_graph.runtime.schedule import Schedule
 from lora_graph.runtime.sessions import check_threads
+from lora_graph.runtime.states import rewinds
 from lora_graph.runtime.steps import Stepper
 from lora_graph.runtime.transport import open_transport
 
@@ -53,10 +54,10 @@ def load(
                 f"{opened.path} is export {manifest.export_id}, but rank 0 has export {first}. "
                 "Copy one bundle to all hosts."
             )
-        schedule = Schedule(opened, link, threads or link.default_threads(), provider)
+        # Where products round their inputs, a last bit grows until it changes tokens.
+        fillers = batch_invariant and manifest.precision in ("int8", "int4") and rewinds(manifest)
+        schedule = Schedule(opened, link, threads or link.default_threads(), provider, fillers)
     if manifest.decoder is None:
         return Model(opened, schedule, None)
     stepper = Stepper(schedule, manifest.decoder)
-    return Model(
-        opened, schedule, Engine(stepper, max_batch, prefix_cache_mb << 20, batch_invariant)
-    )
+    return Model(opened, schedule, Engine(stepper, max_batch, prefix_cache_mb << 20))

@@ -7,7 +7,7 @@ import numpy as np
 
 from lora_graph.manifest import Decoder, Manifest
 from lora_graph.runtime.request import Request
-from lora_graph.runtime.states import Cache, state_shape
+from lora_graph.runtime.states import Cache, rewinds, state_shape
 from lora_graph.runtime.steps import refill_point
 
 _MOST_PREFIXES = 32
@@ -39,7 +39,7 @@ class Prefixes:
         )
         self._decoder = decoder
         self._most_tokens = size // max(token_size, 8) if decoder.cached else 0
-        self._rewinds = all(state.kind == "appended" for state in states)
+        self._rewinds = rewinds(manifest)
         self._kept: list[_Prefix] = []  # the most recently used goes last
 
     def restore(self, request: Request, cache: Cache, row: int) -> int:

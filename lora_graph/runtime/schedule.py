@@ -9,7 +9,8 @@ import onnxruntime as ort
 from lora_graph.errors import InputError
 from lora_graph.manifest import WANTED, State
 from lora_graph.runtime.bundle import Bundle
-from lora_graph.runtime.join import join_stages, joined_name
+from lora_graph.runtime.join import joined_name
+from lora_graph.runtime.prepare import prepare
 from lora_graph.runtime.sessions import open_session
 from lora_graph.runtime.stage import Arrays, OpenStage
 from lora_graph.runtime.transport import Transport
@@ -31,24 +32,26 @@ class Schedule:
     """The sessions of the ranks that this process runs: all of them, or under MPI its own."""
 
     def __init__(
-        self, bundle: Bundle, transport: Transport, threads: int | None, provider: str | None
+        self,
+        bundle: Bundle,
+        transport: Transport,
+        threads: int | None,
+        provider: str | None,
+        fillers: bool,
     ) -> None:
         manifest = bundle.manifest
-        self.manifest, self.transport = manifest, transport
+        self.manifest, self.transport, self.fillers = manifest, transport, fillers
         ranks = [transport.process] if transport.processes > 1 else range(manifest.ranks)
         bundle.check(ranks)
 
-        opened = partial(open_session, threads=threads, provider=provider)
-        if len(ranks) > 1:
-            name_of = joined_name
-            self._stages = [OpenStage(opened(join_stages(bundle), folder=bundle.path, alone=True))]
-        else:
-            name_of = lambda rank, name: name  # noqa: E731
-            alone = len(manifest.schedule) == 1
-            self._stages = [
-                OpenStage(opened(bundle.stage_path(ranks[0], index), alone=alone), stage.collective)
-                for index, stage in enumerate(manifest.schedule)
-            ]
+        graphs = prepare(bundle, ranks, fillers)
+        # All ranks have the same ops, and so agree on this.
+        self.sensitivity = max(graph.sensitivity for graph in graphs)
+        opened = partial(open_session, threads=threads, provider=provider, alone=len(graphs) == 1)
+        self._stages = [
+            OpenStage(opened(x.model.SerializeToString(), folder=x.folder), x.collective)
+            for x in graphs
+        ]
         self._last_reader = {name: stage for stage in self._stages for name in stage.inputs}
         axes = {WANTED, *(str(size) for spec in manifest.inputs for size in spec.shape)}
         self._changing = {
@@ -58,13 +61,16 @@ class Schedule:
             if name in self._last_reader
         }
 
-        self.states: list[State] = [
-            state.model_copy(
-                update={"past": name_of(rank, state.past), "present": name_of(rank, state.present)}
-            )
-            for rank in ranks
-            for state in manifest.shards[rank].states
-        ]
+        name_of = joined_name if len(ranks) > 1 else lambda rank, name: name
+        # Where ranks were merged, one cache has all their heads, and the others are gone.
+        shapes = {x.name: x.shape for stage in self._stages for x in stage.session.get_inputs()}
+        self.states: list[State] = []
+        for rank in ranks:
+            for state in manifest.shards[rank].states:
+                past, present = name_of(rank, state.past), name_of(rank, state.present)
+                if past in shapes:
+                    changes = {"past": past, "present": present, "shape": shapes[past]}
+                    self.states.append(state.model_copy(update=changes))
         self._factors: dict[str | None, Arrays] = {None: {}}
         for adapter in manifest.kept_adapters:
             self._factors[adapter] = {

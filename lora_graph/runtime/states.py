@@ -6,7 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lora_graph.manifest import State
+from lora_graph.manifest import Manifest, State
+
+
+def rewinds(manifest: Manifest) -> bool:
+    """Whether a step's tokens can be taken back out of the states."""
+    appended = all(state.kind == "appended" for state in manifest.shards[0].states)
+    return appended and manifest.decoder is not None and manifest.decoder.cached
 
 
 def zero_states(states: Sequence[State], batch: int, capacity: int) -> dict[str, np.ndarray]:

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from lora_graph.manifest import NEW_LENGTHS, PAST_LENGTHS, WANTED, Decoder, TensorSpec
+from lora_graph.runtime.filler import filler_feeds
 from lora_graph.runtime.schedule import Plan, Schedule
 from lora_graph.runtime.stage import Arrays
 from lora_graph.runtime.states import Cache
@@ -59,7 +60,8 @@ class Stepper:
         """Run `step_feeds` on adjacent rows. The next step may overwrite the arrays returned."""
         ids = feeds[self.ids.name]
         plans = self._plans.setdefault(cache, {})
-        key = (first_row, ids.shape, feeds[WANTED].shape, outputs, adapter)
+        longest = max(ids.shape[1], *feeds[NEW_LENGTHS].tolist())
+        key = (first_row, ids.shape, longest, feeds[WANTED].shape, outputs, adapter)
         if key in plans:
             bound, plan = plans[key] = plans.pop(key)  # The most recently used goes last.
             for name, array in feeds.items():
@@ -75,9 +77,8 @@ class Stepper:
                 carries.append(partial(np.copyto, past, present))
             pasts[state.past], presents[state.present] = past, present
         repeatable = ids.size <= _PLANNED_TOKENS
-        plan = self.schedule.run(
-            feeds | pasts, outputs, adapter, into=presents, repeatable=repeatable
-        )
+        inputs = feeds | pasts | filler_feeds(ids.shape[1], longest)
+        plan = self.schedule.run(inputs, outputs, adapter, into=presents, repeatable=repeatable)
         for carry in carries:
             carry()
         if repeatable:

@@ -10,6 +10,7 @@ from lora_graph.errors import InputError, RankError, VerificationError
 from lora_graph.manifest import Manifest, Verdict, rank_folder
 from lora_graph.runtime import Model, load
 from lora_graph.runtime.bundle import Bundle
+from lora_graph.runtime.prepare import is_small
 from lora_graph.runtime.transport import open_transport
 from lora_graph.verify.blame import distance, first_difference, wrong_ranks
 from lora_graph.verify.files import check_checksums, check_collectives
@@ -18,8 +19,6 @@ from lora_graph.verify.probe import Outputs, Probe
 from lora_graph.verify.record import BUCKETS, Record, Records, record_file, sketches
 from lora_graph.verify.sketch import run_length
 from lora_graph.verify.stagewise import Result, run_stagewise
-
-JOINED_BYTES = 800_000_000  # loaded, weights take up to twice their size
 
 
 class Replay(BaseModel):
@@ -79,7 +78,7 @@ def verify_bundle(folder: str | PathLike[str], transport: str = "local") -> Repl
 
 def check_joined(bundle: Bundle, records: Records) -> None:
     """Replay one probe through `load`, which joins the stages and so holds all the weights."""
-    if sum(shard.weights_size for shard in bundle.manifest.shards) > JOINED_BYTES:
+    if not is_small(bundle.manifest):
         return
     try:
         with load(bundle.path) as model:

@@ -1,11 +1,13 @@
-"""Reads and changes the names that an ONNX node uses, its subgraphs' included."""
+"""Reads and changes the names that an ONNX node uses, its subgraphs' included.
+
+Nodes come from `onnx`, or on a serving host from the runtime's own schema.
+"""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
-import onnx
 
-
-def reads(node: onnx.NodeProto) -> Iterator[str]:
+def reads(node: Any) -> Iterator[str]:
     """The values that `node` takes from the graph it stands in."""
     yield from filter(None, node.input)
     for graph in _subgraphs(node):
@@ -13,7 +15,7 @@ def reads(node: onnx.NodeProto) -> Iterator[str]:
         yield from (name for inner in graph.node for name in reads(inner) if name not in own)
 
 
-def rename(node: onnx.NodeProto, names: Mapping[str, str], local: str = "") -> None:
+def rename(node: Any, names: Mapping[str, str], local: str = "") -> None:
     """Apply `names`, and prefix `local` to the values that `node`'s subgraphs define."""
     node.input[:] = [names.get(name, name) for name in node.input]
     node.output[:] = [names.get(name, name) for name in node.output]
@@ -25,10 +27,10 @@ def rename(node: onnx.NodeProto, names: Mapping[str, str], local: str = "") -> N
             rename(inner, inside, local)
 
 
-def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.type == attribute.GRAPH]
+def _subgraphs(node: Any) -> list[Any]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
-def _defined_in(graph: onnx.GraphProto) -> set[str]:
+def _defined_in(graph: Any) -> set[str]:
     names = {value.name for value in (*graph.input, *graph.initializer)}
     return names | {name for node in graph.node for name in node.output if name}
