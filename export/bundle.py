@@ -36,13 +36,17 @@ def publish(
     verify: bool,
     custom_passes: Sequence[str] = (),
     arguments: Sequence[str] = (),
+    shortcuts: Sequence[Plan] | None = None,
 ) -> Manifest:
-    """Fill in the draft `manifest` as its files are written."""
+    """Fill in the draft `manifest` as its files are written.
+
+    `shortcuts` give the same bytes as `plans` do, with less work.
+    """
     split = split_kept(source, kept, models, plans)
     with staging(out, sum(plan.size for plan in plans)) as folder:
-        write_ranks(folder, manifest, models, plans)
+        write_ranks(folder, manifest, models, shortcuts or plans)
         write_kept(folder, manifest, kept, split, models, plans)
-        model = serial.Model(source.weights, source.updates)
+        model = serial.Model(source.weights, source.updates, source.untouched)
         notes = manifest.notes[len(source.notes) :]
         serial.save(folder / RECIPES_FILE, plans, model, custom_passes, arguments, notes)
         write_text(source, folder, manifest)

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lora_graph.export.collector import collector_paused
 from lora_graph.export.options import Layout, check_options
 from lora_graph.export.sources import open_sources
 from lora_graph.export.staging import check_destination
@@ -58,19 +59,20 @@ def compile(
     widths = check_options(ranks, precision, vocab_layout)
     if not dry_run:
         check_destination(Path(out))
-    source, kept = open_sources(model, adapter, keep_adapters, example_inputs, tokenizer)
+    with collector_paused():
+        source, kept = open_sources(model, adapter, keep_adapters, example_inputs, tokenizer)
 
-    from lora_graph.export.bundle import publish
-    from lora_graph.export.draft import draft_manifest
-    from lora_graph.export.lowering.model import lower
-    from lora_graph.export.running import pass_name, run_passes
-    from lora_graph.passes import PASSES
+        from lora_graph.export.bundle import publish
+        from lora_graph.export.draft import draft_manifest
+        from lora_graph.export.lowering.model import lower
+        from lora_graph.export.running import pass_name, run_passes
+        from lora_graph.passes import PASSES
 
-    passes = PASSES if passes is None else passes
-    program = _trace(source, ranks, widths, precision, dynamic_axes)
-    program = run_passes(program, passes, source.examples if check_passes else None)
-    lowered = lower(program)
-    manifest = draft_manifest(program, lowered, source)
+        passes = PASSES if passes is None else passes
+        program = _trace(source, ranks, widths, precision, dynamic_axes)
+        program = run_passes(program, passes, source.examples if check_passes else None)
+        lowered = lower(program)
+        manifest = draft_manifest(program, lowered, source)
     if dry_run:
         return manifest
     given = {"example_inputs": example_inputs, "tokenizer": tokenizer, "dynamic_axes": dynamic_axes}

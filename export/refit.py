@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from lora_graph.errors import InputError
+from lora_graph.export.collector import collector_paused
 from lora_graph.export.sources import open_sources
 from lora_graph.export.staging import check_destination
 from lora_graph.manifest import Manifest, Pin
@@ -50,7 +51,8 @@ def refit(
     places |= named
     folded = adapter or (_locate(manifest.adapter, "--adapter") if manifest.adapter else None)
 
-    source, kept = open_sources(base, folded, places)
+    with collector_paused():
+        source, kept = open_sources(base, folded, places)
     _require_pinned(manifest.model, source.model, "--model")
     if adapter is None and manifest.adapter:
         _require_pinned(manifest.adapter, source.adapter, "--adapter")

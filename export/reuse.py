@@ -16,7 +16,9 @@ from lora_graph.manifest import MODEL_FILE, RECIPES_FILE, WEIGHTS_FILE, Manifest
 from lora_graph.models.source import Source
 from lora_graph.phrases import some
 from lora_graph.runtime.bundle import Bundle
+from lora_graph.verify.files import is_intact
 from lora_graph.verify.record import record_file
+from lora_graph.weights.copied import Copied, copying
 from lora_graph.weights.recipes import Folded, Parameter, Recipe, parameters, walk
 from lora_graph.weights.serial import Model, Saved
 from lora_graph.weights.storage import Plan, plan
@@ -56,7 +58,22 @@ def replace_folded(
         kept=kept,
         verify=verify,
         custom_passes=saved.custom_passes,
+        shortcuts=_shortcuts(old, plans, source.untouched.intersection(saved.untouched)),
     )
+
+
+def _shortcuts(old: Bundle, plans: Sequence[Plan], unchanged: set[str]) -> list[Plan] | None:
+    """Copy the rounded weights that neither adapter touches, unless one of them is damaged."""
+    shortcuts = []
+    for rank, each in enumerate(plans):
+        file = old.path / rank_folder(rank) / WEIGHTS_FILE
+        shortcuts.append(copying(each, file, unchanged))
+        copies = (x for x in shortcuts[-1].recipes.values() if isinstance(x, Copied))
+        offsets = {part.offset for copy in copies for part in copy.stored}
+        weights = (x for x in old.manifest.shards[rank].weights if x.offset in offsets)
+        if not all(is_intact(file, weight) for weight in weights):
+            return None
+    return shortcuts
 
 
 def add_kept(

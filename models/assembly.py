@@ -19,7 +19,7 @@ from lora_graph.models.unmerged import Unmerged
 from lora_graph.nn import refuse_slices
 from lora_graph.phrases import some
 from lora_graph.weights.checkpoint import stored_tensors
-from lora_graph.weights.lazy import Missing
+from lora_graph.weights.lazy import Missing, recipe_of
 from lora_graph.weights.recipes import Recipe
 
 
@@ -36,6 +36,7 @@ def assemble(model: Any, inputs: Any, adapter: Saved | None, tokenizer: Any) -> 
     ):
         base, notes = _lazy_base(model, adapter, tensors)
         unmerged = Unmerged(base)
+        before = {path: recipe_of(p) for path, p in base.named_parameters(remove_duplicate=False)}
         if model is None:
             unmerged.own_adapter()
         if adapter and adapter.settings:
@@ -47,6 +48,8 @@ def assemble(model: Any, inputs: Any, adapter: Saved | None, tokenizer: Any) -> 
         module, weights, updates = unmerged.separate()
     source = Source(module, weights, updates, {}, {}, unmerged.reference, _pin(model), notes=notes)
     source.adapter = adapter.pin.result() if adapter else None
+    if isinstance(model, Saved):
+        source.untouched = {p for p in before if weights.get(p) == before[p]} - updates.keys()
     source.tokenizer = given_tokenizer(tokenizer)
     _require_weights(source)
     if inputs is not None:

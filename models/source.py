@@ -39,6 +39,8 @@ class Source:
     build_reference: Callable[[], Reference]
     model: Pin
     adapter: Pin | None = None
+    # The parameters that are just as a saved base's files have them.
+    untouched: set[str] = field(default_factory=set)
     # Fill values of the inputs that a caller may leave out, such as attention_mask.
     defaults: dict[str, int] = field(default_factory=dict)
     # A transformers causal language model, whose only example is input_ids.

@@ -31,7 +31,8 @@ aten = torch.ops.aten
 # Each op's matrix: its place among the arguments, and its number of axes.
 _MATRICES = {aten.linear.default: (1, 2), aten.embedding.default: (0, 2), ops.expert_linear: (1, 3)}
 _SCHEMES: dict[str, type[Quantised]] = {"fp16": Half, "int8": Int8, "int4": Int4}
-_INT4_GROUP = 64  # 32 has a sixth less error, but its kernels take a fifth longer
+_INT4_GROUP = 64  # 32 has less error, but its kernels take up to a fifth longer
+_MANY_PRODUCTS = 32  # among fewer, two would be a large share of the bytes
 _NARROWEST = 16  # integers would save a narrower matrix next to nothing
 
 
@@ -46,6 +47,9 @@ def quantise(program: fx.GraphModule) -> fx.GraphModule:
         # Attention's inputs and the tables lose most by 4 bits, for the bytes that they would save.
         attentions = calls(part, ops.attention, ops.cached_attention)
         sensitive = _products_before(x for node in attentions for x in args(node)[:3] if x)
+        # So do a decoder's last two products before the head, whose error no later layer dilutes.
+        if facts(part).decoder and len(users) > _MANY_PRODUCTS:
+            sensitive.update(users[-3:-1])
         tables = _tables(part, users)
         for node in users:
             weight, recipe = _matrix(node), as_recipe(_matrix(node))

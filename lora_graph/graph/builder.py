@@ -174,8 +174,16 @@ def _infer(known: Facts, op: Any, args: Any, kwargs: Any) -> Any:
         env: Any = known.fake_mode.shape_env
         # Without the Python dispatcher, some C++ kernels would fix the dynamic sizes.
         with known.fake_mode, enable_python_dispatcher(), env.ignore_fresh_unbacked_symbols():
-            known.inferred[key] = op(*values, **named)
+            run = _blank_linear if op is aten.linear.default else op
+            known.inferred[key] = run(*values, **named)
     return known.inferred[key]
+
+
+def _blank_linear(x: Any, weight: Any, bias: Any = None) -> torch.Tensor:
+    """torch's own inference, through symbolic reshapes, would take a sixth of the passes' time."""
+    if weight.shape[1:] == x.shape[-1:] and weight.dtype == x.dtype and bias is None:
+        return x.new_empty(*x.shape[:-1], weight.shape[0])
+    return aten.linear.default(x, weight, bias)
 
 
 def identifier(name: str) -> str:

@@ -8,9 +8,10 @@ from contextlib import contextmanager, redirect_stderr, suppress
 from io import StringIO
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch._dynamo import config as dynamo_config
 from torch.export import Dim, ExportedProgram
 from torch.utils import _pytree as pytree
@@ -109,6 +110,7 @@ def _export(
         noting_scopes(module),
         # With symbolic sizes, a cache entry costs as much to make as the call that it saves.
         dynamo_config.patch(fake_tensor_cache_enabled=False),
+        patch.object(fx.config, "do_not_emit_stack_traces", True),  # Nothing reads them.
     ):
         exported = torch.export.export(flat, tensors, dynamic_shapes=(shapes,), strict=False)
     size_limits(exported)  # a refusal need not wait for the next step, which can be slow

@@ -25,21 +25,25 @@ from lora_graph.graph.ops import define
 from lora_graph.graph.scopes import intercepting
 
 
-def _clones(tensors: list[Tensor], *_: Any) -> list[Tensor]:
+def _clones(tensors: list[Tensor]) -> list[Tensor]:
     return [tensor.clone() for tensor in tensors]
 
 
-@define(_clones)
+def _blanks(tensors: list[Tensor], *_: Any) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in tensors]  # A clone's strides are slow.
+
+
+@define(_blanks)
 def enter_block(tensors: list[Tensor], path: str) -> list[Tensor]:
     return _clones(tensors)
 
 
-@define(_clones)
+@define(_blanks)
 def leave_block(tensors: list[Tensor], path: str) -> list[Tensor]:
     return _clones(tensors)
 
 
-@define(_clones)
+@define(_blanks)
 def repeat_block(like: list[Tensor], tensors: list[Tensor], path: str, first: str) -> list[Tensor]:
     """The block at `path` on `tensors`. It works as `first` does, which gave `like`."""
     return _clones(like)

@@ -65,15 +65,19 @@ def read_graph(path: Path) -> Any:
         raise VerificationError(f"Cannot read {path}: {error}. {REMEDY}") from error
 
 
+def is_intact(path: Path, weight: Weight) -> bool:
+    digest = xxhash.xxh3_64()
+    with path.open("rb") as file:
+        file.seek(weight.offset)
+        for start in range(0, weight.size, BLOCK):
+            digest.update(file.read(min(BLOCK, weight.size - start)))
+    return digest.hexdigest() == weight.checksum
+
+
 def _changed_weights(bundle: Bundle, ranks: list[int]) -> Iterator[str]:
     def is_changed(job: tuple[int, Weight]) -> bool:
         rank, weight = job
-        digest = xxhash.xxh3_64()
-        with (bundle.path / rank_folder(rank) / WEIGHTS_FILE).open("rb") as file:
-            file.seek(weight.offset)
-            for start in range(0, weight.size, BLOCK):
-                digest.update(file.read(min(BLOCK, weight.size - start)))
-        return digest.hexdigest() != weight.checksum
+        return not is_intact(bundle.path / rank_folder(rank) / WEIGHTS_FILE, weight)
 
     jobs = [(rank, weight) for rank in ranks for weight in bundle.manifest.shards[rank].weights]
     with ThreadPoolExecutor(4) as pool:

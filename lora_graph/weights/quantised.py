@@ -20,7 +20,7 @@ from lora_graph.weights.read import Block, read, read_block, remembered, shared,
 from lora_graph.weights.recipes import ZEROS, Concat, Derived, Recipe, Select, parameters
 from lora_graph.weights.storage import Part, decode, encode, parts, row_length
 
-_STRIPE_ROWS = 32
+_STRIPE_ROWS = 64
 _LEAST_BALANCE = 1 / 16
 _TINY = 1e-30  # a row of zeros gets this scale
 
@@ -40,7 +40,7 @@ class Half(Quantised):
 class Integers(Quantised):
     """Codes, scales and balance. Rows are padded with zeros to whole groups of inputs."""
 
-    balance_power, sampled_stripes = 1.0, 32
+    balance_power, sampled_stripes = 1.0, 12
 
     @property
     def group(self) -> int:
@@ -136,8 +136,7 @@ class Table(Int8):
     def balance(self) -> Tensor:
         if self.gain is None:
             return torch.ones(self.shape[-1])
-        sizes = remembered(read, self.gain).abs() + _TINY
-        return (sizes.median() / sizes).clamp(_LEAST_BALANCE, 1)
+        return remembered(_gain_balance, self.gain)
 
 
 @dataclass(frozen=True)
@@ -145,7 +144,7 @@ class Int4(Integers):
     """One scale a group, and two codes a byte, as ONNX Runtime's MatMulNBits reads them."""
 
     # The inputs are rounded far more finely, so favour the weights; and a rough balance will do.
-    balance_power, sampled_stripes = 1.5, 8
+    balance_power, sampled_stripes = 1.5, 4
 
     group_size: int = 32
 
@@ -167,9 +166,9 @@ class Int4(Integers):
         exact = grouped.div_(scales.unsqueeze(-1))
         codes = exact.round().clamp_(-8, 7)
         # Then rescale each group so that it keeps its length along the true values.
-        kept = torch.linalg.vecdot(exact, codes).clamp_(min=1)
-        scales *= torch.linalg.vector_norm(exact, dim=-1).square_() / kept
-        pairs = codes.add_(8).to(torch.int8).view(torch.int16)
+        scales *= torch.linalg.vector_norm(exact, dim=-1).square_()
+        scales /= exact.mul_(codes).sum(-1).clamp_(min=1)
+        pairs = codes.to(torch.int8).add_(8).view(torch.int16)
         return (pairs | pairs >> 4).to(torch.uint8), scales
 
     def take(self, codes: Tensor, scales: Tensor, groups: slice) -> tuple[Tensor, Tensor]:
@@ -218,9 +217,13 @@ def _integer_row_length(recipe: Integers) -> int:
 
 @encode.register
 def _encode_integers(recipe: Integers, block: Block) -> tuple[Tensor, ...]:
-    balance, is_first = recipe.balance(), not any(span.start for span in block)
     rows = tuple((span.start, span.stop) for span in block[:-1])
-    return *_rounded(recipe, rows), balance if is_first else balance[:0]
+    return *_rounded(recipe, rows), once(recipe.balance(), block)
+
+
+def once(part: Tensor, block: Block) -> Tensor:
+    """A part that has no rows is written with the first block."""
+    return part[:0] if any(span.start for span in block) else part
 
 
 def _rounded(recipe: Integers, rows: tuple[tuple[int, int], ...]) -> tuple[Tensor, Tensor]:
@@ -238,11 +241,15 @@ def _rounded(recipe: Integers, rows: tuple[tuple[int, int], ...]) -> tuple[Tenso
 
 @decode.register
 def _decode_integers(recipe: Integers, stored: Sequence[Recipe], block: Block) -> Tensor:
-    codes, scales, balance = (
+    return recipe.restore(*stored_block(stored, block))
+
+
+def stored_block(stored: Sequence[Recipe], block: Block) -> tuple[Tensor, ...]:
+    """The codes, scales and balance of a block of whole rows."""
+    return tuple(
         read_block(part, (*start, *whole(part.shape[len(start) :])))
         for part, start in zip(stored, (block[:-1], block[:-1], block[:-2]), strict=True)
     )
-    return recipe.restore(codes, scales, balance)
 
 
 @read_block.register
@@ -275,8 +282,13 @@ def _balance(recipe: Recipe, power: float, stripes: int) -> Tensor:
     return (sizes / sizes.mean(-1, keepdim=True)).clamp(_LEAST_BALANCE, 1) ** power
 
 
+def _gain_balance(gain: Recipe) -> Tensor:
+    sizes = read(gain).abs() + _TINY
+    return (sizes.median() / sizes).clamp(_LEAST_BALANCE, 1)
+
+
 def _require_finite(recipe: Quantised, values: Tensor) -> None:
-    if not values.isfinite().all():
+    if not np.isfinite(values.numpy()).all():
         name = next((parameter.path for parameter in parameters(recipe)), "A weight")
         raise InputError(
             f"{name} has a value that is not finite, or too large for this precision. Check the "

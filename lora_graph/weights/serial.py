@@ -6,7 +6,7 @@ its source, which refit supplies from the new model and adapter.
 
 import base64
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,7 @@ class Model:
 
     weights: Mapping[str, Recipe]
     updates: Mapping[str, Sequence[Update]]
+    untouched: Collection[str] = ()
 
     def parameter(self, path: str, direct: bool) -> Parameter:
         updates = () if direct else self.updates.get(path, ())
@@ -49,6 +50,7 @@ class Saved(Record):
     nodes: list[dict[str, Any]]
     ranks: list[dict[str, int]]  # each weight's node, unless it cannot be saved
     offsets: list[dict[str, tuple[int, ...]]]
+    untouched: tuple[str, ...] = ()  # the parameters that are just as the base's files have them
 
     @classmethod
     def read(cls, path: Path) -> "Saved":
@@ -95,6 +97,7 @@ def save(
         nodes=encoder.nodes,
         ranks=ranks,
         offsets=[plan.offsets for plan in plans],
+        untouched=tuple(sorted(model.untouched)),
     )
     path.write_text(saved.model_dump_json() + "\n", "utf-8")
 

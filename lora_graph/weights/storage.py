@@ -4,11 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import singledispatch
+from pathlib import Path
 
 import torch
 
 from lora_graph.weights.read import Block, read_block
-from lora_graph.weights.recipes import Recipe, Shape, anonymous
+from lora_graph.weights.recipes import Recipe, Shape, Stored, anonymous
 
 STAMP_BYTES = 128
 ALIGNMENT = 64  # ONNX Runtime computes on mapped weights in place, so start each on a cache line
@@ -48,6 +49,11 @@ def row_length(recipe: Recipe) -> int:
 def decode(recipe: Recipe, stored: Sequence[Recipe], block: Block) -> torch.Tensor:
     """A block of whole rows, from the recipe's parts as they lie in a file."""
     return read_block(stored[0], block)
+
+
+def stored_parts(recipe: Recipe, file: Path, offsets: Sequence[int]) -> tuple[Stored, ...]:
+    places = zip(offsets, parts(recipe), strict=True)
+    return tuple(Stored(file, offset, part.shape, part.dtype) for offset, part in places)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from lora_graph.weights.quantised import Quantised
 from lora_graph.weights.read import blocks, read_block, sharing
 from lora_graph.weights.recipes import Folded, Recipe, Stored, rewrite
 from lora_graph.weights.serial import Model, Saved
-from lora_graph.weights.storage import decode, parts
+from lora_graph.weights.storage import decode, stored_parts
 
 _SAMPLED_VALUES = 1 << 25  # puts the standard error far below any tolerance
 
@@ -47,7 +47,7 @@ def stored_slope(bundle: Path, model: Model) -> Slope | None:
 
 def _adapted_weights(
     bundle: Path, model: Model
-) -> Iterator[tuple[Recipe, list[Stored], Recipe, Recipe]]:
+) -> Iterator[tuple[Recipe, tuple[Stored, ...], Recipe, Recipe]]:
     """Each weight's recipe, its parts on disk, and its exact values with and without updates."""
     saved = Saved.read(bundle / RECIPES_FILE)
     for rank, recipes in enumerate(saved.recipes(model)):
@@ -55,9 +55,7 @@ def _adapted_weights(
         for name, recipe in recipes.items():
             adapted = _without(Quantised, recipe)
             if (base := _without(Folded, adapted)) != adapted and all(recipe.shape):
-                places = zip(saved.offsets[rank][name], parts(recipe), strict=True)
-                stored = [Stored(file, offset, part.shape, part.dtype) for offset, part in places]
-                yield recipe, stored, adapted, base
+                yield recipe, stored_parts(recipe, file, saved.offsets[rank][name]), adapted, base
 
 
 def _without(kind: type[Quantised | Folded], recipe: Recipe) -> Recipe:

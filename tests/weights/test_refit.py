@@ -12,8 +12,9 @@ from lora_graph.cli import main
 from lora_graph.graph.program import recipe_of
 from lora_graph.passes import PASSES, fold_constants
 from lora_graph.runtime import load
+from lora_graph.weights import quantised
 from lora_graph.weights.read import read
-from lora_graph.weights.recipes import Computed, Values
+from lora_graph.weights.recipes import Computed, Values, parameters
 
 OPTIONS = {"ranks": 3, "precision": "int4", "vocab_layout": [60, 40, 30]}
 NORM = "model.norm.weight"
@@ -47,6 +48,40 @@ def test_refit_traces_nothing_and_equals_a_fresh_export(
     )
     assert differences(contents(tmp_path / "refit"), contents(tmp_path / "fresh")) == []
     assert json.loads(capsys.readouterr().out)["verdict"]["probes"] > 0
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_refit_rounds_only_what_an_adapter_touches(
+    shop, old, tmp_path, contents, monkeypatch, damaged
+):
+    new, _ = shop.adapter("attention", target_modules=["o_proj"])
+    lora_graph.compile(adapter=new, out=tmp_path / "fresh", verify=False, **OPTIONS)
+    bundle = shutil.copytree(old, tmp_path / "bundle")
+    if damaged:
+        with (bundle / "rank1" / "weights").open("r+b") as file:
+            file.seek(200)
+            file.write(b"damage")
+    rounded, original = set(), quantised._rounded
+
+    def spy(recipe, rows):
+        rounded.update(part.path.split(".")[-2] for part in parameters(recipe))
+        return original(recipe, rows)
+
+    monkeypatch.setattr(quantised, "_rounded", spy)
+    lora_graph.refit(bundle, adapter=new, out=bundle, verify=False)
+    assert differences(contents(bundle), contents(tmp_path / "fresh")) == []
+    assert {"q_proj", "down_proj", "o_proj"} <= rounded  # The old adapter is taken out, too.
+    assert ("up_proj" in rounded) == damaged
+
+
+def test_a_table_that_the_old_adapter_saved_is_not_copied(open_shop, tmp_path, contents):
+    shop, options = open_shop(), {"precision": "int8", "verify": False}
+    first, _ = shop.adapter("head", modules_to_save=["lm_head", "norm"])
+    second, _ = shop.adapter("plain")
+    lora_graph.compile(adapter=first, out=tmp_path / "bundle", **options)
+    lora_graph.compile(adapter=second, out=tmp_path / "fresh", **options)
+    lora_graph.refit(tmp_path / "bundle", adapter=second, out=tmp_path / "refit", verify=False)
+    assert differences(contents(tmp_path / "refit"), contents(tmp_path / "fresh")) == []
 
 
 @pytest.mark.parametrize(
