@@ -196,8 +196,8 @@ class Engine:
         rows = [work.tokens + (work.draft if work.width > 1 else filler) for work in works]
         wanted = [[*range(len(work.tokens) - 1, work.width)] for work in works]
         whole = self._fills_whole_step(works)
-        if whole and len(works) == len(wanted[0]) == 1:
-            wanted[0] += filler  # The last layers run only on the wanted tokens.
+        if whole and len(wanted[0]) == 1:  # The last layers run only on the wanted tokens.
+            wanted[0] += filler
         feeds = step_feeds(self.ids, rows, pasts, wanted)
         if not whole:
             width = max(work.width for work in works)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from lora_graph.runtime.onnx_schema import INT64, INT_ATTRIBUTE, Graph
+from lora_graph.runtime.onnx_schema import FLOAT_ATTRIBUTE, INT64, INT_ATTRIBUTE, Graph
 
 _WIDENED, _NARROWED = "/filler/widened", "/filler/narrowed"
 _FLOAT_PRODUCTS = {"MatMul", "FusedMatMul", "Gemm", "Einsum", "Conv"}
@@ -35,6 +35,7 @@ def filler_feeds(width: int, longest: int) -> dict[str, np.ndarray]:
 
 
 def add_fillers(graph: Any) -> None:
+    _negate_slots(graph)
     if not any(node.op_type == "GroupQueryAttention" for node in graph.node):
         return
     for name in (_WIDENED, _NARROWED):
@@ -56,16 +57,23 @@ def add_fillers(graph: Any) -> None:
 
 
 def sensitivity(graph: Any) -> Sensitivity:
-    """Of the graph's products. Those in int8, or by a packed matrix, have one kernel for all."""
-    fed = {value.name for value in graph.input}
+    """Of the graph's products. Those in int8, or by one float matrix, have one kernel for all."""
     matrices = {tensor.name for tensor in graph.initializer if len(tensor.dims) == 2}
-    found = [Sensitivity.STEP for node in graph.node if node.op_type == "MatMulNBits"]
+    if any(x.op_type in _FLOAT_PRODUCTS and x.input[-1] not in matrices for x in graph.node):
+        return Sensitivity.ROW
+    has_int4 = any(node.op_type == "MatMulNBits" for node in graph.node)
+    return Sensitivity.STEP if has_int4 else Sensitivity.NONE
+
+
+def _negate_slots(graph: Any) -> None:
+    """A kept adapter's two factors are not packed, so a lone token has its own kernel for them.
+
+    That kernel cannot scale its result, so scaling both products by -1 keeps them out of it.
+    """
+    slots = {value.name for value in graph.input} & {tensor.name for tensor in graph.initializer}
     for node in graph.node:
-        if node.op_type in _FLOAT_PRODUCTS and matrices.isdisjoint(node.input[1:2]):
-            found.append(Sensitivity.ROW)
-        elif node.op_type in _FLOAT_PRODUCTS and node.input[1] in fed:
-            found.append(Sensitivity.STEP)
-    return max(found, default=Sensitivity.NONE)
+        if node.op_type == "FusedMatMul" and node.input[1] in slots:
+            node.attribute.add(name="alpha", f=-1, type=FLOAT_ATTRIBUTE)
 
 
 def _take(graph: Any, x: str, places: str, result: str) -> str:

@@ -20,8 +20,8 @@ def joined_name(rank: int, name: str) -> str:
     return f"{rank_folder(rank)}/{name}"
 
 
-def join_stages(bundle: Bundle) -> tuple[Any, dict[str, tuple[str, ...]]]:
-    """The model, and the terms of each all-reduce's result.
+def join_stages(bundle: Bundle) -> tuple[Any, list[tuple[str, ...]]]:
+    """The model, and the terms of each all-reduce.
 
     Its weights stay in the ranks' files, named from the bundle's root.
     """
@@ -51,7 +51,7 @@ class _Joined:
         self.inputs: set[str] = set()
         self.tensors: dict[Hashable, str] = {}  # content -> name
         self.nodes: dict[Hashable, list[str]] = {}  # operation and inputs -> outputs
-        self.sums: dict[str, tuple[str, ...]] = {}
+        self.sums: list[tuple[str, ...]] = []
 
     def add_header(self, stage: Any) -> None:
         self.model.ir_version = stage.ir_version
@@ -69,7 +69,7 @@ class _Joined:
         for count, piece in enumerate(pieces[1:]):
             self.graph.node.add(op_type="Add", input=[total, piece], output=[f"{result}/{count}"])
             total = f"{result}/{count}"
-        self.sums[total] = tuple(pieces)
+        self.sums.append(tuple(pieces))
         return total
 
 

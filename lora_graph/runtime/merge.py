@@ -1,16 +1,20 @@
 """In a joined graph, run the ranks' pieces of a layer as one.
 
-    f(x A0ᵀ) B0ᵀ + f(x A1ᵀ) B1ᵀ   ->   f(x [A0; A1]ᵀ) [B0 B1]ᵀ
+    f(x A0ᵀ) B0ᵀ + f(x A1ᵀ) B1ᵀ   ->   h0 B0ᵀ + h1 B1ᵀ, where h0, h1 = split(f(x [A0; A1]ᵀ))
 
 A small model's step costs as much in operators as in arithmetic, and each rank repeats them all.
 Starting at a sum, we walk back through all ranks' nodes in step, down to the products that share
 an input. A sum with any node that has no rule here stays as it is. ONNX Runtime concatenates the
 weights once, as it loads.
+
+The products by B stay apart: merged, they would round otherwise than ranks under MPI do, and in
+int8 and int4 that changes tokens.
 """
 
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -27,6 +31,7 @@ _ELEMENTWISE = {
     "Add", "Sub", "Mul", "Div", "Pow", "Neg", "Clip", "Relu", "Sigmoid", "Tanh", "Erf", "Gelu",
     "QuickGelu",
 }  # fmt: skip
+_ROWS_A_TILE = 16
 _PASTS, _SINKS = (3, 4), 11  # among GroupQueryAttention's inputs
 
 
@@ -34,21 +39,20 @@ class _Unlike(Exception):
     """The ranks' nodes are not one computation on different features."""
 
 
-def merge_ranks(graph: Any, sums: Mapping[str, Values]) -> None:
-    """`sums` gives each all-reduce's result, and its terms. A merged cache takes rank 0's name."""
+def merge_ranks(graph: Any, sums: Iterable[Values]) -> None:
+    """`sums` are the terms of each all-reduce. A merged cache takes rank 0's name."""
     index = _Index(graph)
     regions, replaced = {}, set()
-    for result, terms in sums.items():
-        try:
-            regions[result] = region = _Region(index, result, terms)
+    for terms in sums:
+        with suppress(_Unlike):
+            region = _Region(index, terms)
+            regions[region.place] = region
             replaced |= region.replaced
-        except _Unlike:
-            continue
 
     nodes = []
     for place, node in enumerate(index.nodes):
-        if node.output[0] in regions:
-            nodes += regions[node.output[0]].made.node
+        if place in regions:
+            nodes += regions[place].made.node
         elif place not in replaced:
             nodes.append(node)
     for region in regions.values():
@@ -81,54 +85,39 @@ class _Index:
 
 
 class _Region:
-    """The nodes and tensors that take the place of one sum and all that leads to it."""
+    """The nodes and tensors that give all ranks the input of the products that one sum adds."""
 
-    def __init__(self, index: _Index, result: str, terms: Values) -> None:
-        self.index, self.result = index, result
+    def __init__(self, index: _Index, terms: Values) -> None:
+        self.index = index
         self.made = Graph()
         self.replaced: set[int] = set()  # places in the index
         self.caches: list[Values] = []  # inputs and outputs that become one
         self._outputs: dict[tuple[Values, Sections], list[str]] = {}
-        self._numbers = itertools.count()
+        self._names = (f"{terms[0]}/merged_{number}" for number in itertools.count())
 
-        self._sum(terms)
-        self.made.node[-1].output[0] = result
-        total = result
-        for _ in terms[1:]:
-            total = self._makers((total,), "Add")[0].input[0]
+        values, widths = self._contracted(terms)
+        _require(len(set(values)) == len(values))
+        self.replaced.clear()
+        operands = [self._beside(values, _whole(widths)), self._constant(widths)]
+        split = self.made.node.add(op_type="Split", input=operands, output=values)
+        split.attribute.add(name="axis", i=-1, type=INT_ATTRIBUTE)
+        self.place = index.makers[values[0]]
         # Whatever else reads a rank's own piece would keep that rank's nodes alive as well.
         private = {name for at in self.replaced for name in index.nodes[at].output}
-        private -= {"", result, *(name for names in self.caches for name in names)}
-        _require(
-            all(index.readers[x] <= self.replaced and x not in index.ports for x in private),
-        )
+        private -= {"", *values, *(name for names in self.caches for name in names)}
+        _require(all(index.readers[x] <= self.replaced and x not in index.ports for x in private))
 
-    def _sum(self, terms: Values) -> None:
-        """One product that contracts all the ranks' features."""
+    def _contracted(self, terms: Values) -> tuple[Values, list[int]]:
+        """The float inputs of the products that give `terms`, and their widths."""
         nodes = self._makers(terms, "FusedMatMul", "MatMulNBits", "MatMulIntegerToFloat")
-        x, matrix = _inputs(nodes, 0), _inputs(nodes, 1)
+        x = _inputs(nodes, 0)
         if nodes[0].op_type == "MatMulNBits":
-            widths = [_attribute(node, "K") for node in nodes]
-            _require(not any(width % _attribute(nodes[0], "block_size") for width in widths))
-            merged = {at: self._columns(_inputs(nodes, at)) for at in (1, 2)}
-            self._merge(nodes, {0: self._beside(x, _whole(widths)), **merged}, "K")
-            return
-        sections = _whole(tensor.dims[1] for tensor in self._stored(matrix))
+            return x, [_attribute(node, "K") for node in nodes]
         if nodes[0].op_type == "FusedMatMul":
-            _require(_is_transposing(nodes[0]))
-            self._merge(nodes, {0: self._beside(x, sections), 1: self._columns(matrix)})
-            return
-        # The ranks' rows must have the same scales. A token then gets one step for all of them.
-        rounds = self._makers(x, "QuantizeLinear")
-        divisions = self._makers(_inputs(rounds, 0), "Div")
-        peaks = self._makers(_inputs(divisions, 1), "ReduceMax")
-        sizes = self._makers(_inputs(peaks, 0), "Abs")
-        _require(_inputs(sizes, 0) == _inputs(divisions, 0))
-        _require(_inputs(nodes, 2) == _inputs(divisions, 1))
-        rotated = self._beside(_inputs(sizes, 0), sections)
-        (step,) = self._merge(peaks, {0: self._merge(sizes, {0: rotated})[0]})
-        (codes,) = self._merge(rounds, {0: self._merge(divisions, {0: rotated, 1: step})[0]})
-        self._merge(nodes, {0: codes, 1: self._columns(matrix), 2: step})
+            _require(all(map(_is_transposing, nodes)))
+        else:
+            x = _inputs(self._makers(_inputs(self._makers(x, "QuantizeLinear"), 0), "Div"), 0)
+        return x, [tensor.dims[1] for tensor in self._stored(_inputs(nodes, 1))]
 
     def _beside(self, values: Values, sections: Sections) -> str:
         """The ranks' values side by side, on their last axis."""
@@ -165,6 +154,8 @@ class _Region:
             case "FusedMatMul" if _is_transposing(first):
                 return self._merge(nodes, {1: self._rows(_inputs(nodes, 1), sections)})
             case "MatMulNBits":
+                # It takes the last few rows of a matrix through another kernel.
+                _require(not any(width % _ROWS_A_TILE for own in sections for width in own))
                 merged = {at: self._rows(_inputs(nodes, at), sections) for at in (1, 2)}
                 return self._merge(nodes, merged, "N")
             case "MatMulIntegerToFloat":
@@ -224,29 +215,22 @@ class _Region:
             _require(tensor.external_data and tensor.dims[0] == sum(own))
             starts = itertools.accumulate(own, initial=0)
             pieces.append([self._range(tensor, *span) for span in zip(starts, own, strict=False)])
-        return self._concat(values, [x for row in zip(*pieces, strict=True) for x in row], 0)
+        ranges = [piece for section in zip(*pieces, strict=True) for piece in section]
+        joined = self.made.node.add(op_type="Concat", input=ranges, output=[next(self._names)])
+        joined.attribute.add(name="axis", i=0, type=INT_ATTRIBUTE)
+        if values[0] in self.index.constants:
+            return joined.output[0]
+        return self._merge(self._makers(values), {0: joined.output[0]})[0]  # cast or transposed
 
     def _range(self, tensor: Any, start: int, count: int) -> str:
         piece = self.made.initializer.add()
         piece.CopyFrom(tensor)
-        piece.name, piece.dims[0] = self._name(), count
+        piece.name, piece.dims[0] = next(self._names), count
         place = {entry.key: entry for entry in piece.external_data}
         row = int(place["length"].value) // tensor.dims[0]
         place["offset"].value = str(int(place["offset"].value) + start * row)
         place["length"].value = str(count * row)
         return piece.name
-
-    def _columns(self, values: Values) -> str:
-        return self._concat(values, [tensor.name for tensor in self._stored(values)], 1)
-
-    def _concat(self, values: Values, pieces: list[str], axis: int) -> str:
-        """Of stored pieces, and then cast or transposed as each rank's `values` were."""
-        name = self._name()
-        node = self.made.node.add(op_type="Concat", input=pieces, output=[name])
-        node.attribute.add(name="axis", i=axis, type=INT_ATTRIBUTE)
-        if values[0] in self.index.constants:
-            return name
-        return self._merge(self._makers(values), {0: name})[0]
 
     def _stored(self, values: Values) -> list[Any]:
         if values[0] not in self.index.constants:
@@ -257,7 +241,7 @@ class _Region:
         """One node for all. They must be equal, but for these inputs and `summed` attributes."""
         totals = {name: sum(_attribute(node, name) for node in nodes) for name in summed}
         merged = Graph(node=nodes).node
-        outputs = [name and self._name() for name in nodes[0].output]
+        outputs = [name and next(self._names) for name in nodes[0].output]
         for node in merged:
             node.name, node.output[:] = outputs[0], outputs
             for at, name in inputs.items():
@@ -293,11 +277,8 @@ class _Region:
     def _constant(self, integers: Iterable[int]) -> str:
         values = np.fromiter(integers, "<i8")
         return self.made.initializer.add(
-            name=self._name(), data_type=INT64, dims=values.shape, raw_data=values.tobytes()
+            name=next(self._names), data_type=INT64, dims=values.shape, raw_data=values.tobytes()
         ).name
-
-    def _name(self) -> str:
-        return f"{self.result}/merged_{next(self._numbers)}"
 
 
 def _require(condition: object) -> None:

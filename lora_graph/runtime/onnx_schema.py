@@ -34,6 +34,7 @@ MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
     },
     "Attribute": {
         "name": (1, "string"),
+        "f": (2, "float"),
         "i": (3, "int64"),
         "g": (6, "Graph"),
         "type": (20, "int32"),
@@ -52,7 +53,7 @@ MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
     "Shape": {"dim": (1, ["Dimension"])},
     "Dimension": {"dim_value": (1, "int64")},
 }
-INT_ATTRIBUTE = 2
+FLOAT_ATTRIBUTE, INT_ATTRIBUTE = 1, 2
 INT64 = 7  # as a tensor's type
 
 

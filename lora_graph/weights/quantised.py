@@ -7,8 +7,8 @@ otherwise cause most of the error.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
@@ -16,9 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lora_graph.errors import InputError
-from lora_graph.weights.read import Block, read, read_block, remembered, shared, whole
-from lora_graph.weights.recipes import ZEROS, Concat, Derived, Recipe, Select, parameters
-from lora_graph.weights.storage import Part, decode, encode, parts, row_length
+from lora_graph.weights.read import Block, read, read_block, remembered, whole
+from lora_graph.weights.recipes import Concat, Derived, Recipe, Select, parameters
+from lora_graph.weights.storage import Part, decode, encode, parts
 
 _STRIPE_ROWS = 64
 _LEAST_BALANCE = 1 / 16
@@ -50,23 +50,7 @@ class Integers(Quantised):
     def groups(self) -> int:
         return -(-self.shape[-1] // self.group)
 
-    @cached_property
-    def whole_rows(self) -> tuple["Integers", slice] | None:
-        """For some whole groups of a wider matrix's columns: that matrix, and which groups.
-
-        Ranks that round their rows together get one scale for a row, so one process can merge them.
-        """
-        match self.source:
-            case Select(source, dim, [(start, count)]) if dim == len(self.shape) - 1:
-                wider, group = replace(self, source=source), self.group
-                if start != ZEROS and wider.group == group and start % group == count % group == 0:
-                    return wider, slice(start // group, (start + count) // group)
-        return None
-
     def balance(self) -> Tensor:
-        if self.whole_rows:
-            wider, groups = self.whole_rows
-            return wider.balance()[..., groups.start * self.group : groups.stop * self.group]
         # Ranks that share an input then balance it alike, and one process does so only once.
         return remembered(
             _balance, _all_rows(self.source), self.balance_power, self.sampled_stripes
@@ -82,10 +66,6 @@ class Integers(Quantised):
 
     def pack(self, grouped: Tensor) -> tuple[Tensor, Tensor]:
         """The codes and scales of [..., rows, groups, group], which it may overwrite."""
-        raise NotImplementedError
-
-    def take(self, codes: Tensor, scales: Tensor, groups: slice) -> tuple[Tensor, Tensor]:
-        """The codes and scales of some groups of each row."""
         raise NotImplementedError
 
     def unpack(self, codes: Tensor, scales: Tensor) -> Tensor:
@@ -118,9 +98,6 @@ class Int8(Integers):
         scales = (largest / 127).clamp_(min=_TINY)
         return rotated.div_(scales.unsqueeze(-1)).round_().to(torch.int8), scales
 
-    def take(self, codes: Tensor, scales: Tensor, groups: slice) -> tuple[Tensor, Tensor]:
-        return codes[..., groups.start * self.group : groups.stop * self.group], scales
-
     def unpack(self, codes: Tensor, scales: Tensor) -> Tensor:
         return (codes * scales.unsqueeze(-1)).unflatten(-1, (-1, self.group)) @ hadamard(self.group)
 
@@ -130,8 +107,6 @@ class Table(Int8):
     """An embedding or a head, whose large inputs show in the last norm's gain, not its columns."""
 
     gain: Recipe | None
-
-    whole_rows = None  # Its gain covers only its own columns.
 
     def balance(self) -> Tensor:
         if self.gain is None:
@@ -171,9 +146,6 @@ class Int4(Integers):
         pairs = codes.to(torch.int8).add_(8).view(torch.int16)
         return (pairs | pairs >> 4).to(torch.uint8), scales
 
-    def take(self, codes: Tensor, scales: Tensor, groups: slice) -> tuple[Tensor, Tensor]:
-        return codes[..., groups, :], scales[..., groups]
-
     def unpack(self, codes: Tensor, scales: Tensor) -> Tensor:
         return (torch.stack([codes & 15, codes >> 4], -1).flatten(-2) - 8.0) * scales.unsqueeze(-1)
 
@@ -210,33 +182,20 @@ def _integer_parts(recipe: Integers) -> tuple[Part, ...]:
     return (*recipe.layout(), Part(".balance", torch.float32, (*experts, features)))
 
 
-@row_length.register
-def _integer_row_length(recipe: Integers) -> int:
-    return row_length(recipe.whole_rows[0]) if recipe.whole_rows else recipe.shape[-1]
-
-
 @encode.register
 def _encode_integers(recipe: Integers, block: Block) -> tuple[Tensor, ...]:
-    rows = tuple((span.start, span.stop) for span in block[:-1])
-    return *_rounded(recipe, rows), once(recipe.balance(), block)
+    balance = recipe.balance()
+    values = read_block(recipe.source, block) / balance[block[:-2]].unsqueeze(-2)
+    if padding := -recipe.shape[-1] % recipe.group:
+        values = F.pad(values, (0, padding))
+    codes, scales = recipe.pack(values.contiguous().unflatten(-1, (-1, recipe.group)))
+    _require_finite(recipe, scales)
+    return codes, scales, once(balance, block)
 
 
 def once(part: Tensor, block: Block) -> Tensor:
     """A part that has no rows is written with the first block."""
     return part[:0] if any(span.start for span in block) else part
-
-
-def _rounded(recipe: Integers, rows: tuple[tuple[int, int], ...]) -> tuple[Tensor, Tensor]:
-    if recipe.whole_rows:
-        wider, groups = recipe.whole_rows
-        return recipe.take(*shared(_rounded, wider, rows), groups)
-    block = (*(slice(*span) for span in rows), slice(0, recipe.shape[-1]))
-    values = read_block(recipe.source, block) / recipe.balance()[block[:-2]].unsqueeze(-2)
-    if padding := -recipe.shape[-1] % recipe.group:
-        values = F.pad(values, (0, padding))
-    codes, scales = recipe.pack(values.contiguous().unflatten(-1, (-1, recipe.group)))
-    _require_finite(recipe, scales)
-    return codes, scales
 
 
 @decode.register

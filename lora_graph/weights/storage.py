@@ -40,12 +40,6 @@ def encode(recipe: Recipe, block: Block) -> tuple[torch.Tensor, ...]:
 
 
 @singledispatch
-def row_length(recipe: Recipe) -> int:
-    """How many values `encode` reads for each row."""
-    return math.prod(recipe.shape[-1:])
-
-
-@singledispatch
 def decode(recipe: Recipe, stored: Sequence[Recipe], block: Block) -> torch.Tensor:
     """A block of whole rows, from the recipe's parts as they lie in a file."""
     return read_block(stored[0], block)

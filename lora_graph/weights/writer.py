@@ -21,7 +21,7 @@ from lora_graph.manifest import Weight
 from lora_graph.progress import progress
 from lora_graph.weights.read import blocks, extent, sharing
 from lora_graph.weights.recipes import Recipe
-from lora_graph.weights.storage import STAMP_BYTES, Plan, encode, parts, row_length
+from lora_graph.weights.storage import STAMP_BYTES, Plan, encode, parts
 
 # A weight's distinct recipes, each with the files that hold it and its parts' offsets there.
 Job = dict[Recipe, list[tuple[int, tuple[int, ...]]]]
@@ -89,7 +89,7 @@ def _run(jobs: Mapping[str, Job]) -> dict[str, dict[Recipe, list[str]]]:
 
 
 def _write_job(job: Job, advance: Callable[[int], None]) -> dict[Recipe, list[str]]:
-    width = max(map(row_length, job))
+    width = max(math.prod(recipe.shape[-1:]) for recipe in job)
     digests = {recipe: [xxhash.xxh3_64() for _ in parts(recipe)] for recipe in job}
     steps = [_write_blocks(recipe, width, job[recipe], digests[recipe]) for recipe in job]
     with sharing(), torch.no_grad():

@@ -1,4 +1,3 @@
-import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -193,25 +192,6 @@ def test_speculation_saves_steps_where_text_repeats_and_changes_no_token(compile
             fast, fast_steps = steps_taken(model, prompts, 200)
             assert fast == plain
             assert fast_steps < plain_steps / 2
-
-
-@pytest.mark.parametrize(
-    ("model_type", "precision", "ranks"),
-    [
-        *itertools.product(["llama"], ["int8", "int4"], [1, 2, 3]),
-        ("qwen3", "int8", 2),  # separate queries, keys and values
-        ("gpt2", "int8", 2),
-        ("mixtral", "int8", 2),  # a router in fp32
-    ],
-)
-def test_quantised_logits_are_the_same_bits_in_a_batch_and_with_speculation(
-    compiled, model_type, precision, ranks
-):
-    options = {"max_new_tokens": 60, "ignore_eos": True, "logprobs": 1}
-    with compiled(tiny.model(model_type), ranks=ranks, precision=precision) as model:
-        solo = [model.complete([prompt], speculate=False, **options)[0] for prompt in PROMPTS]
-        assert [model.complete([prompt], **options)[0] for prompt in PROMPTS] == solo
-        assert model.complete(PROMPTS, **options) == solo
 
 
 def test_the_cache_is_refilled_where_the_rope_changes(compiled):

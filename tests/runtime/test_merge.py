@@ -8,7 +8,6 @@ import torch
 import lora_graph
 from lora_graph.runtime import load, prepare
 from lora_graph.runtime.bundle import Bundle
-from lora_graph.runtime.filler import Sensitivity
 
 PRODUCTS = ("FusedMatMul", "MatMulNBits", "MatMulIntegerToFloat")
 IDS = tiny.ids(1, 12)[0].tolist()
@@ -20,14 +19,11 @@ def export(module, folder, ranks=2, precision="fp32", inputs=None):
     return out
 
 
-def prepared(folder):
-    bundle = Bundle(folder)
-    (graph,) = prepare.prepare(bundle, range(bundle.manifest.ranks), fillers=False)
-    return graph
-
-
 def counts(folder):
-    ops = Counter(node.op_type for node in prepared(folder).model.graph.node)
+    """Of the products and the attentions that one process runs."""
+    bundle = Bundle(folder)
+    (joined,) = prepare.prepare(bundle, range(bundle.manifest.ranks), fillers=False)
+    ops = Counter(node.op_type for node in joined.model.graph.node)
     return sum(ops[name] for name in PRODUCTS), ops["GroupQueryAttention"]
 
 
@@ -47,40 +43,31 @@ def stepped(folder):
         ("gpt2", 2, {}),  # one fused matrix, stored transposed
     ],
 )
-def test_merged_ranks_compute_the_model_with_one_ranks_products(tmp_path, model_type, ranks, sizes):
+def test_merged_ranks_compute_the_model_with_fewer_products(tmp_path, model_type, ranks, sizes):
     module = tiny.model(model_type, num_hidden_layers=3, **sizes)
     bundle = export(module, tmp_path, ranks)
     tiny.assert_matches(stepped(bundle), tiny.logits(module, [IDS])[0])
-    # The head stays in pieces, and so does the last attention, whose result is cut to some tokens.
-    assert counts(bundle) == (10 + 3 * ranks, 2 + ranks)
+    # The last attention's result is cut to the wanted tokens, so it stays apart, as the head does.
+    assert counts(bundle) == (5 + 8 * ranks, 2 + ranks)
 
 
-@pytest.mark.parametrize("precision", ["fp16", "int8", "int4"])
-def test_rounded_ranks_merge_too(tmp_path, monkeypatch, precision):
-    module = tiny.model(num_hidden_layers=3)
-    bundle, expected = export(module, tmp_path, 2, precision), tiny.logits(module, [IDS])[0]
-    assert counts(bundle) == (16, 4)
-    merged = stepped(bundle)
-    monkeypatch.setattr(prepare, "MERGED_BYTES", 0)
-    assert counts(bundle) == (26, 6)
-    errors = [np.linalg.norm(logits - expected) for logits in (merged, stepped(bundle))]
-    assert errors[0] == pytest.approx(errors[1], rel=0.2)
-
-
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8", "int4"])
 @pytest.mark.parametrize(
-    ("ranks", "precision", "sizes"),
+    ("model_type", "ranks", "sizes"),
     [
-        (3, "fp32", {"num_key_value_heads": 2}),  # 2, 2 and 4 heads on a KV head
-        (3, "int8", {}),  # shares that end inside a group
-        (3, "int4", {}),
+        ("llama", 2, {}),
+        ("qwen3", 2, {}),
+        ("gpt2", 2, {}),
+        ("llama", 3, {"intermediate_size": 250}),  # shares that end inside a group
+        ("llama", 3, {"num_key_value_heads": 2}),  # 2, 2 and 4 heads on a KV head
     ],
 )
-def test_unlike_ranks_stay_apart(tmp_path, monkeypatch, ranks, precision, sizes):
-    bundle = export(tiny.model(**sizes), tmp_path, ranks, precision)
-    assert counts(bundle)[1] == 2 * ranks
-    logits = stepped(bundle)
+def test_merging_changes_no_bit(tmp_path, monkeypatch, model_type, ranks, sizes, precision):
+    bundle = export(tiny.model(model_type, **sizes), tmp_path, ranks, precision)
+    merged, (products, _) = stepped(bundle), counts(bundle)
     monkeypatch.setattr(prepare, "MERGED_BYTES", 0)
-    tiny.assert_matches(logits, stepped(bundle))
+    np.testing.assert_array_equal(merged, stepped(bundle))
+    assert ranks == 3 or products < counts(bundle)[0]
 
 
 class Shown(torch.nn.Module):
@@ -102,10 +89,3 @@ def test_a_piece_that_is_read_elsewhere_is_not_computed_twice(tmp_path):
     with load(bundle, threads=1) as model:
         for name, value in model.run({"x": x.numpy()}).items():
             tiny.assert_matches(value, module(x)[name])
-
-
-def test_only_some_products_need_the_filler(tmp_path, llama):
-    module = tiny.model()
-    assert prepared(export(module, tmp_path, 2, "int8")).sensitivity == Sensitivity.NONE
-    assert prepared(export(module, tmp_path, 2, "int4")).sensitivity == Sensitivity.STEP
-    assert prepared(llama.bundle).sensitivity == Sensitivity.STEP  # a kept adapter's factors

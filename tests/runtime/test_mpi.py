@@ -51,6 +51,18 @@ def test_every_rank_gets_the_local_transports_results(compiled, tmp_path):
         np.testing.assert_allclose(first[name], local["results"][name], atol=1e-4)
 
 
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_rounded_ranks_give_the_local_transports_very_logits(compiled, tmp_path, precision):
+    """A last bit would grow from layer to layer, and change tokens."""
+    with compiled(tiny.model(max_position_embeddings=256), precision=precision) as model:
+        exec(CALLS, local := {"model": model})
+    program = [sys.executable, "-c", PROGRAM, model.bundle.path, CALLS]
+    assert finished(MPIEXEC, "-n", 2, *program, cwd=tmp_path).returncode == 0
+    first = json.loads((tmp_path / "0.json").read_text())
+    for name in ("greedy", "top_k", "logits"):
+        assert first[name] == local["results"][name]
+
+
 def test_a_wrong_process_count_is_refused_once(llama):
     result = finished(MPIEXEC, "-n", 3, *LIGHT_CLI, "generate", llama.bundle, *GENERATE)
     assert (result.returncode, result.stdout) == (2, "")

@@ -61,13 +61,13 @@ def test_refit_rounds_only_what_an_adapter_touches(
         with (bundle / "rank1" / "weights").open("r+b") as file:
             file.seek(200)
             file.write(b"damage")
-    rounded, original = set(), quantised._rounded
+    rounded, original = set(), quantised.Integers.balance
 
-    def spy(recipe, rows):
+    def spy(recipe):
         rounded.update(part.path.split(".")[-2] for part in parameters(recipe))
-        return original(recipe, rows)
+        return original(recipe)
 
-    monkeypatch.setattr(quantised, "_rounded", spy)
+    monkeypatch.setattr(quantised.Integers, "balance", spy)
     lora_graph.refit(bundle, adapter=new, out=bundle, verify=False)
     assert differences(contents(bundle), contents(tmp_path / "fresh")) == []
     assert {"q_proj", "down_proj", "o_proj"} <= rounded  # The old adapter is taken out, too.
