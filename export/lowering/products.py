@@ -89,8 +89,9 @@ def expert_linear(node: fx.Node, emit: Emitter) -> str:
     x, weight, chosen = args(node)
     experts, out, features = shape_of(weight)
     picks = shape_of(chosen)[1]
+    paired = isinstance(recipe_of(weight), Int4)
     order, inverse, counts = emit.once(
-        ("routes", emit[chosen]), lambda: _route(emit, chosen, experts)
+        ("routes", emit[chosen], paired), lambda: _route(emit, chosen, experts, paired)
     )
     if shape_of(x)[1] != picks:
         order = emit.op("Div", order, np.int64(picks))
@@ -101,12 +102,23 @@ def expert_linear(node: fx.Node, emit: Emitter) -> str:
     return emit.op("Reshape", unsorted, ints(-1, picks, out))
 
 
-def _route(emit: Emitter, chosen: fx.Node, experts: int) -> tuple[str, str, str]:
-    """The order that sorts the choices by expert, its inverse, and each expert's count."""
-    choices = emit.op("Reshape", emit.op("Cast", chosen, to=7), ints(-1))
-    size = emit.op("Shape", choices)
+def _route(emit: Emitter, chosen: fx.Node, experts: int, paired: bool) -> tuple[str, str, str]:
+    """The order that sorts the choices by expert, its inverse, and each expert's count.
+
+    If `paired`, an expert with one row gets a second, which the inverse leaves out. MatMulNBits
+    rounds a lone row otherwise than it does several, so a token would depend on its batch.
+    """
+
+    def count(choices: str, size: str) -> str:
+        ones, zeros = emit.op("Expand", np.int64(1), size), np.zeros(experts, np.int64)
+        return emit.op("ScatterElements", zeros, choices, ones, reduction="add")
+
+    choices = emit.op("Reshape", emit.op("Cast", chosen, to=TensorProto.INT64), ints(-1))
+    size = real = emit.op("Shape", choices)
+    if paired:
+        lone = emit.op("Equal", count(choices, size), np.int64(1))
+        choices = emit.op("Concat", choices, emit.op("Compress", np.arange(experts), lone), axis=0)
+        size = emit.op("Shape", choices)
     _, order = emit.op_with_outputs(2, "TopK", choices, size, largest=0)
-    _, inverse = emit.op_with_outputs(2, "TopK", order, size, largest=0)
-    ones = emit.op("Expand", np.int64(1), size)
-    counts = emit.op("ScatterElements", np.zeros(experts, np.int64), choices, ones, reduction="add")
-    return order, inverse, counts
+    _, inverse = emit.op_with_outputs(2, "TopK", order, real, largest=0)
+    return emit.op("Mod", order, real) if paired else order, inverse, count(choices, size)

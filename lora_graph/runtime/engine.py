@@ -192,12 +192,13 @@ class Engine:
         pasts = [work.request.seen for work in works]
         # A lone token takes other kernels than several do, and they round otherwise. With a filler
         # after it, it gets the very logits that it would get in any other step.
-        filler = [0] if self.stepper.schedule.fillers and self._room(works) > 1 else []
-        rows = [work.tokens + (work.draft if work.width > 1 else filler) for work in works]
+        # It repeats the token, which keeps a mixture from reading other experts for it.
+        fills = self.stepper.schedule.fillers and self._room(works) > 1
+        rows = [w.tokens + (w.tokens if fills and w.width == 1 else w.draft) for w in works]
         wanted = [[*range(len(work.tokens) - 1, work.width)] for work in works]
         whole = self._fills_whole_step(works)
-        if whole and len(wanted[0]) == 1:  # The last layers run only on the wanted tokens.
-            wanted[0] += filler
+        if fills and whole and len(wanted[0]) == 1:
+            wanted[0] *= 2  # The last layers run only on the wanted tokens.
         feeds = step_feeds(self.ids, rows, pasts, wanted)
         if not whole:
             width = max(work.width for work in works)

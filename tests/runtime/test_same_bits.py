@@ -28,6 +28,7 @@ def assert_same_bits(model, **options):
         ("qwen3", "int8", 2),  # separate queries, keys and values
         ("gpt2", "int8", 2),
         ("mixtral", "int8", 2),  # a router in fp32
+        ("mixtral", "int4", 2),  # experts that get one token
     ],
 )
 def test_models(compiled, model_type, precision, ranks):
