@@ -18,7 +18,7 @@ import onnxruntime_genai as genai
 
 from lora_graph.runtime import load
 
-PREFILL, STEPS = 256, 24
+PREFILL, LONG_PREFILL, STEPS = 256, 2000, 24
 CORES = sorted(os.sched_getaffinity(0))
 
 PASSAGE = " ".join(topics["objects"].split()[5:130])
@@ -35,6 +35,14 @@ COPYING = [f"Repeat the following text, and fix any spelling mistakes.\n\n{PASSA
 EDITING = [
     f"Rename the variable subtotal to amount in this code.\n```python{CODE}```",
     f"Add a docstring to this function.\n```python{CODE}```",
+]
+QUOTING = [
+    f"{request}\n\n{' '.join(topics[page].split()[10:170])}"
+    for request, page in [
+        ("Summarise this text.", "assignment"),
+        ("Extract the sentences that mention exceptions.", "try"),
+        ("Answer from the text: what does the statement do?", "while"),
+    ]
 ]
 FRESH = ["Write a short story about a lighthouse.", "Why is the sky blue?"]
 
@@ -92,8 +100,8 @@ def ids(*shape):
     return np.random.default_rng(0).integers(100, 40000, shape).tolist()
 
 
-def steps(engine):
-    return timed(engine, ids(PREFILL), STEPS + 1)
+def steps(engine, prefill=PREFILL):
+    return timed(engine, ids(prefill), STEPS + 1)
 
 
 def eight(engine):
@@ -152,21 +160,26 @@ def main(job, folder, other):
     engines = [ours, peer] + [Apart(Ours, folder, batch_invariant=False)] * ("inexact" in job)
     # A small model's steps are quick, and vary more.
     prefill, decode = in_turns(
-        *((engine, steps) for engine in engines), rounds=7 if "chats" in job else 3
+        *((engine, steps) for engine in engines), rounds=7 if "chats" in job else 5
     )
     results = {"prefill": prefill[:2], "decode": decode[:2]}
     if "inexact" in job:
         results["inexact"] = [decode[2], decode[1]]
     if "eight" in job:
-        (results["eight"],) = in_turns((ours, eight), (peer, eight), rounds=1)
+        (results["eight"],) = in_turns(
+            (ours, eight), (peer, eight), rounds=3 if "chats" in job else 1
+        )
     if "chats" in job:
+        long = ((engine, steps, LONG_PREFILL) for engine in (ours, peer))
+        results["long prefill"], results["long decode"] = in_turns(*long, rounds=1)
         for name, texts, against in (
             ("copying", COPYING, peer),
             ("editing", EDITING, peer),
+            ("quoting", QUOTING, peer),
             ("fresh", FRESH, ours),
         ):
             work = answering, *ours(chats, texts)
-            (results[name],) = in_turns((ours, *work, True), (against, *work, False), rounds=1)
+            (results[name],) = in_turns((ours, *work, True), (against, *work, False), rounds=2)
     return results
 
 

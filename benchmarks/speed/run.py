@@ -39,15 +39,19 @@ DEFAULT_TARGETS = {
     "eight": 2,
     "copying": 2,
     "editing": 2,
+    "quoting": 2,
     "fresh": 0.95,
 }
 TITLES = {
     "prefill": "Prefill, 256 tokens",
     "decode": "Decode step",
+    "long prefill": "Prefill, 2,000 tokens",
+    "long decode": "Decode step, after 2,000 tokens",
     "eight": "Eight requests at once",
     "inexact": "Decode step, batch_invariant=False",
     "copying": "Decode, answer copies a passage",
     "editing": "Decode, answer edits code",
+    "quoting": "Decode, answer summarises or extracts",
     "fresh": "Decode, nothing to reuse, against our own with no speculation",
 }
 
@@ -94,10 +98,10 @@ def against_peer(name, folder, precision):
     def infer(job, other):
         return json.loads(measure(HERE / "inference.py", job, folder / "ours", folder / other)[2])
 
-    # A short export is mostly imports, whose time varies, so each side gets the better of two.
+    # A short export is mostly imports, whose time varies, so each side gets the best of three.
     turns = [
         (peer_export(folder, precision), export(folder, "ours", precision))
-        for _ in range(1 + (name == "135M"))
+        for _ in range(3 if name == "135M" else 1)
     ]
     peer, mine = map(min, zip(*turns, strict=True))
     yield row("export", "Export, unverified", mine, peer)
