@@ -1,4 +1,4 @@
-"""ONNX Runtime's bare integer products, which bound every step: python benchmarks/kernels.py
+"""ONNX Runtime's bare integer products, which bound every step: python benchmarks/products.py
 
 Prints milliseconds for 100 million weights, which come from memory as a model's do.
 """
