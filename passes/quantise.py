@@ -31,7 +31,7 @@ aten = torch.ops.aten
 # Each op's matrix: its place among the arguments, and its number of axes.
 _MATRICES = {aten.linear.default: (1, 2), aten.embedding.default: (0, 2), ops.expert_linear: (1, 3)}
 _SCHEMES: dict[str, type[Quantised]] = {"fp16": Half, "int8": Int8, "int4": Int4}
-_INT4_GROUP = 64  # 32 has less error, but its kernels take up to a fifth longer
+_INT4_GROUP = 64  # 32 has less error, but more scales to read and slower products
 _MANY_PRODUCTS = 32  # among fewer, two would be a large share of the bytes
 _NARROWEST = 16  # integers would save a narrower matrix next to nothing
 
