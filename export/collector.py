@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 
 @contextmanager
@@ -13,8 +14,17 @@ def collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
-        if not gc.get_freeze_count():  # This ages them without a walk, but thaws what is frozen.
-            gc.freeze()
-            gc.unfreeze()
+        _age_imports()
         if was_enabled:
             gc.enable()
+
+
+@cache
+def _age_imports() -> None:
+    """Move every object to the oldest generation, without a walk.
+
+    Only once: Python seldom collects there, so each later export would leave its garbage behind.
+    """
+    if not gc.get_freeze_count():  # What the application has frozen must stay so.
+        gc.freeze()
+        gc.unfreeze()

@@ -103,7 +103,7 @@ def _set_up_process(command: str) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     if command not in MAY_IMPORT_TORCH:
         return
-    # Imports and tracing make millions of objects that stay, and each collection walks them all.
+    # Verifying imports torch and runs a model too, and each collection walks all that they make.
     gc.set_threshold(200_000, 50, 50)
     if not sys.warnoptions:  # PYTHONWARNINGS=default brings the libraries' warnings back.
         warnings.simplefilter("ignore")

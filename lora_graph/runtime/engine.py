@@ -191,8 +191,8 @@ class Engine:
         self._add_drafts(works)
         pasts = [work.request.seen for work in works]
         # A lone token takes other kernels than several do, and they round otherwise. With a filler
-        # after it, it gets the very logits that it would get in any other step.
-        # It repeats the token, which keeps a mixture from reading other experts for it.
+        # after it, it gets the very logits that it would get in any other step. The filler
+        # repeats the token, which tends to keep a mixture from reading other experts for it.
         fills = self.stepper.schedule.fillers and self._room(works) > 1
         rows = [w.tokens + (w.tokens if fills and w.width == 1 else w.draft) for w in works]
         wanted = [[*range(len(work.tokens) - 1, work.width)] for work in works]

@@ -1,5 +1,6 @@
 import os
 import shutil
+import time
 
 import numpy as np
 import onnxruntime
@@ -128,12 +129,20 @@ def test_each_load_gets_its_own_threads_and_gives_them_back(llama, loaded):
     def threads():
         return {thread.id for thread in psutil.Process().threads()}
 
+    def settles_at(count):
+        """A pool's threads stay, but one that is ending, or another library's, may pass by."""
+        for _ in range(500):
+            if len(threads() - before) == count:
+                return True
+            time.sleep(0.01)
+        return False
+
     before = threads()
     for count in (3, 1, 2):
         with load(llama.bundle, threads=count, provider="cpu") as model:
             model.generate([[5]], 2)
-            assert len(threads() - before) == count - 1  # The caller's thread works too.
-    assert not threads() - before
+            assert settles_at(count - 1)  # The caller's thread works too.
+    assert settles_at(0)
 
 
 def test_the_application_can_still_open_its_own_sessions(llama, loaded):
