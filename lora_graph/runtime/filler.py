@@ -72,7 +72,8 @@ def _negate_slots(graph: Any) -> None:
     """
     slots = {value.name for value in graph.input} & {tensor.name for tensor in graph.initializer}
     for node in graph.node:
-        if node.op_type == "FusedMatMul" and node.input[1] in slots:
+        if not slots.isdisjoint(node.input):  # Both, or the adapter would change its sign.
+            node.op_type, node.domain = "FusedMatMul", "com.microsoft"  # MatMul has no scale.
             node.attribute.add(name="alpha", f=-1, type=FLOAT_ATTRIBUTE)
 
 

@@ -30,6 +30,7 @@ MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
         "op_type": (4, "string"),
         "attribute": (5, ["Attribute"]),
         "doc_string": (6, "string"),
+        "domain": (7, "string"),
         "metadata_props": (9, ["bytes"]),
     },
     "Attribute": {

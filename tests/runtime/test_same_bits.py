@@ -2,13 +2,17 @@
 
 import itertools
 
+import numpy as np
+import onnx
 import pytest
 import tiny
 import torch
 
 import lora_graph
 from lora_graph.runtime import load
-from lora_graph.runtime.filler import Sensitivity
+from lora_graph.runtime.filler import Sensitivity, add_fillers
+from lora_graph.runtime.onnx_schema import Model
+from lora_graph.runtime.sessions import open_session
 
 PROMPTS = [tiny.ids(1, length, seed=length)[0].tolist() for length in (3, 9, 1, 40, 17)]
 
@@ -50,6 +54,21 @@ def test_a_kept_adapter(tmp_path, precision, rank):
         tuned = model.run({"input_ids": [PROMPTS[3]]}, "tuned")["logits"]
     with load(out, threads=1, batch_invariant=False) as model:
         tiny.assert_matches(tuned, model.run({"input_ids": [PROMPTS[3]]}, "tuned")["logits"])
+
+
+def test_a_slot_keeps_its_sign_whichever_op_multiplies_by_its_factors():
+    a, b, x = (np.float32(tiny.ids(4, 4, seed=seed)) for seed in range(3))
+    model = onnx.parser.parse_model("""
+        <ir_version: 11, opset_import: ["": 23, "com.microsoft": 1]>
+        slot (float[4, 4] x, float[4, 4] a, float[4, 4] b) => (float[4, 4] y) {
+            down = com.microsoft.FusedMatMul<transB = 1>(x, a)
+            y = MatMul(down, b)
+        }""")
+    model.graph.initializer.extend(map(onnx.numpy_helper.from_array, (a, b), "ab"))
+    model = Model.FromString(model.SerializeToString())
+    add_fillers(model.graph)
+    (y,) = open_session(model.SerializeToString(), 1).run(None, {"x": x})
+    tiny.assert_matches(y, x @ a.T @ b)
 
 
 class Grouped(torch.nn.Module):
