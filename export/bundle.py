@@ -6,17 +6,17 @@ from pathlib import Path
 import onnx
 import xxhash
 
+from lora_graph.export.destination import staging
 from lora_graph.export.kept import split_kept, write_kept
 from lora_graph.export.stages import cut
-from lora_graph.export.staging import staging
 from lora_graph.export.text import write_text
-from lora_graph.manifest import (
+from lora_graph.manifest import Manifest
+from lora_graph.manifest.bundle import (
     MANIFEST_FILE,
     MODEL_FILE,
     RECIPES_FILE,
     WEIGHTS_FILE,
     File,
-    Manifest,
     rank_folder,
     stamp,
 )
@@ -46,7 +46,7 @@ def publish(
     with staging(out, sum(plan.size for plan in plans)) as folder:
         write_ranks(folder, manifest, models, shortcuts or plans)
         write_kept(folder, manifest, kept, split, models, plans)
-        model = serial.Model(source.weights, source.updates, source.untouched)
+        model = serial.Parameters(source.weights, source.updates, source.untouched)
         notes = manifest.notes[len(source.notes) :]
         serial.save(folder / RECIPES_FILE, plans, model, custom_passes, arguments, notes)
         write_text(source, folder, manifest)

@@ -6,7 +6,9 @@ from lora_graph.export.lowering.emitter import numpy_dtype
 from lora_graph.export.lowering.model import Lowered, collective_names, named_shape, output_names
 from lora_graph.graph import ops
 from lora_graph.graph.program import args, calls, dtype_of, facts, inputs, outputs, rank_programs
-from lora_graph.manifest import Collective, Manifest, Rank, Replicated, Stage, State, TensorSpec
+from lora_graph.manifest import Manifest
+from lora_graph.manifest.bundle import Rank, Replicated
+from lora_graph.manifest.graphs import Collective, Stage, State, TensorSpec
 from lora_graph.models.source import Source
 from lora_graph.weights.storage import Plan, parts
 

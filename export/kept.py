@@ -16,7 +16,8 @@ from safetensors.torch import save
 from lora_graph.errors import InputError
 from lora_graph.export.slots import slot_names, slotted_weights, with_slots
 from lora_graph.export.stages import cut
-from lora_graph.manifest import KeptAdapter, Manifest, rank_folder, stamp
+from lora_graph.manifest import Manifest
+from lora_graph.manifest.bundle import KeptAdapter, rank_folder, stamp
 from lora_graph.models.source import Source
 from lora_graph.phrases import some
 from lora_graph.weights.factors import Changes, NotLowRank, changed_paths, factors

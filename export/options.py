@@ -5,7 +5,7 @@ from numbers import Integral
 
 from lora_graph.errors import InputError
 from lora_graph.layout import VocabLayout
-from lora_graph.manifest import PRECISIONS
+from lora_graph.manifest.bundle import PRECISIONS
 
 MOST_RANKS = 256
 

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lora_graph.export.collector import collector_paused
+from lora_graph.export.destination import check_destination
 from lora_graph.export.options import Layout, check_options
 from lora_graph.export.sources import open_sources
-from lora_graph.export.staging import check_destination
-from lora_graph.manifest import Manifest, Precision
+from lora_graph.manifest import Manifest
+from lora_graph.manifest.bundle import Precision
 from lora_graph.models.opening import open_source
 
 if TYPE_CHECKING:

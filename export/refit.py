@@ -8,9 +8,10 @@ from pathlib import Path
 
 from lora_graph.errors import InputError
 from lora_graph.export.collector import collector_paused
+from lora_graph.export.destination import check_destination
 from lora_graph.export.sources import open_sources
-from lora_graph.export.staging import check_destination
-from lora_graph.manifest import Manifest, Pin
+from lora_graph.manifest import Manifest
+from lora_graph.manifest.bundle import Pin
 from lora_graph.models.opening import locator, same_content
 from lora_graph.models.saved import Name, Saved, find_model
 from lora_graph.runtime.bundle import Bundle

@@ -9,10 +9,11 @@ import onnx
 
 from lora_graph.errors import InputError
 from lora_graph.export.bundle import publish, seal
+from lora_graph.export.destination import staging
 from lora_graph.export.kept import split_kept, write_kept
-from lora_graph.export.staging import staging
 from lora_graph.layout import VocabLayout
-from lora_graph.manifest import MODEL_FILE, RECIPES_FILE, WEIGHTS_FILE, Manifest, rank_folder
+from lora_graph.manifest import Manifest
+from lora_graph.manifest.bundle import MODEL_FILE, RECIPES_FILE, WEIGHTS_FILE, rank_folder
 from lora_graph.models.source import Source
 from lora_graph.phrases import some
 from lora_graph.runtime.bundle import Bundle
@@ -20,7 +21,7 @@ from lora_graph.verify.files import is_intact
 from lora_graph.verify.record import record_file
 from lora_graph.weights.copied import Copied, copying
 from lora_graph.weights.recipes import Folded, Parameter, Recipe, parameters, walk
-from lora_graph.weights.serial import Model, Saved
+from lora_graph.weights.serial import Parameters, RecipeFile
 from lora_graph.weights.storage import Plan, plan
 
 
@@ -32,7 +33,7 @@ def replace_folded(
     old: Bundle, out: Path, source: Source, kept: Mapping[str, Source], verify: bool
 ) -> Manifest | None:
     """Write `source`'s weights under the old graphs. None if only a full export will do."""
-    saved = Saved.read(old.path / RECIPES_FILE)
+    saved = RecipeFile.read(old.path / RECIPES_FILE)
     try:
         plans = _plans(saved, source)
     except _Unfit as reason:
@@ -81,7 +82,7 @@ def add_kept(
 ) -> Manifest:
     """Copy the bundle, and write only the files of `kept`."""
     try:
-        plans = _plans(Saved.read(old.path / RECIPES_FILE), source)
+        plans = _plans(RecipeFile.read(old.path / RECIPES_FILE), source)
     except _Unfit as reason:
         raise InputError(f"Cannot refit: {reason}. Export again, with --keep-adapter.") from None
     manifest, models = old.manifest.model_copy(deep=True), _models(old)
@@ -105,14 +106,14 @@ def chosen_layout(old: Bundle, source: Source) -> Sequence[int] | None:
     layout = old.manifest.vocab_layout
     if layout is None or layout == VocabLayout.even(layout.vocab_size, layout.ranks):
         return None
-    shapes = Saved.read(old.path / RECIPES_FILE).shapes
+    shapes = RecipeFile.read(old.path / RECIPES_FILE).shapes
     tables = [path for path in source.weights if shapes.get(path, [])[:1] == [layout.vocab_size]]
     rows = max((source.weights[path].shape[0] for path in tables), default=0)
     return (*layout.widths[:-1], layout.widths[-1] + max(0, rows - layout.storage_size))
 
 
-def _plans(saved: Saved, source: Source) -> list[Plan]:
-    model = Model(source.weights, source.updates)
+def _plans(saved: RecipeFile, source: Source) -> list[Plan]:
+    model = Parameters(source.weights, source.updates)
     if saved.arguments:
         raise InputError(
             f"The bundle was compiled with {some(saved.arguments)}, which a refit would lose. "

@@ -4,7 +4,9 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from lora_graph.manifest import TOKENIZER_FILE, Manifest, Text
+from lora_graph.manifest import Manifest
+from lora_graph.manifest.bundle import TOKENIZER_FILE
+from lora_graph.manifest.text import Text
 from lora_graph.models.source import Source
 
 

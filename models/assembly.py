@@ -9,7 +9,7 @@ from torch import nn
 
 from lora_graph.adapters import peft_options
 from lora_graph.errors import InputError
-from lora_graph.manifest import Pin
+from lora_graph.manifest.bundle import Pin
 from lora_graph.models import builtin
 from lora_graph.models.live import bind_inputs, innermost, lazy_copy
 from lora_graph.models.saved import Saved

@@ -13,7 +13,7 @@ from typing import Any
 import xxhash
 
 from lora_graph.errors import InputError
-from lora_graph.manifest import Pin
+from lora_graph.manifest.bundle import Pin
 from lora_graph.phrases import summary
 
 _CHUNK_BYTES = 16 << 20  # each chunk waits twice for the interpreter's lock, so not smaller

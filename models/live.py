@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from lora_graph.errors import InputError
 from lora_graph.phrases import summary
-from lora_graph.weights.four_bit import FourBit
+from lora_graph.weights.bitsandbytes import FourBit
 from lora_graph.weights.lazy import lazy_parameter, recipe_of
 from lora_graph.weights.recipes import Recipe, Values
 

@@ -4,7 +4,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from lora_graph.errors import InputError
-from lora_graph.manifest import Pin
+from lora_graph.manifest.bundle import Pin
 from lora_graph.models.saved import ADAPTER_CONFIG, Name, Saved, find_adapter, find_model
 
 if TYPE_CHECKING:

@@ -17,8 +17,8 @@ from lora_graph.models import tasks
 from lora_graph.models.folders import Folder
 from lora_graph.models.saved import Saved
 from lora_graph.phrases import some, summary
+from lora_graph.weights.bitsandbytes import join_four_bit, require_bitsandbytes
 from lora_graph.weights.checkpoint import stored_tensors
-from lora_graph.weights.four_bit import join_four_bit, require_bitsandbytes
 from lora_graph.weights.lazy import Lazy, fill_meta_parameters
 from lora_graph.weights.read import read
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lora_graph.errors import InputError
-from lora_graph.manifest import Pin
+from lora_graph.manifest.bundle import Pin
 from lora_graph.models.folders import Folder, find_folder
 from lora_graph.models.text import TEXT_FILES
 from lora_graph.phrases import some

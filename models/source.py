@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lora_graph.manifest import Pin
+from lora_graph.manifest.bundle import Pin
 from lora_graph.weights.recipes import Recipe, Update
 
 

@@ -22,11 +22,11 @@ from lora_graph.passes.match_norms import match_norms
 from lora_graph.passes.match_rotary import match_rotary
 from lora_graph.passes.place import place
 from lora_graph.passes.quantise import quantise
-from lora_graph.passes.rules import elementwise, keeping_whole
 from lora_graph.passes.select_logits import select_logits
+from lora_graph.passes.sharding.rules import elementwise, keeping_whole
+from lora_graph.passes.sharding.units import sharding_rule
 from lora_graph.passes.simplify import simplify
 from lora_graph.passes.split import split
-from lora_graph.passes.units import sharding_rule
 
 __all__ = [
     "PASSES",

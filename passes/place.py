@@ -14,10 +14,10 @@ from torch import fx
 
 from lora_graph.graph.placements import Partial, Placement, Replicate, Split
 from lora_graph.graph.program import args, facts, is_tensor, name_of, recipe_of, shape_of, unpack
-from lora_graph.manifest import Replicated
-from lora_graph.passes.regions import PRODUCTS, Regions
-from lora_graph.passes.units import Labels
-from lora_graph.passes.vocabulary import find_vocabulary, split_by_layout
+from lora_graph.manifest.bundle import Replicated
+from lora_graph.passes.sharding.regions import PRODUCTS, Regions
+from lora_graph.passes.sharding.units import Labels
+from lora_graph.passes.sharding.vocabulary import find_vocabulary, split_by_layout
 
 aten = torch.ops.aten
 

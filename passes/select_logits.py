@@ -25,9 +25,9 @@ from lora_graph.graph.program import (
     shape_of,
     tidy,
 )
-from lora_graph.manifest import NEW_LENGTHS, PAST_LENGTHS, WANTED, Decoder
+from lora_graph.manifest.graphs import NEW_LENGTHS, PAST_LENGTHS, WANTED, Decoder
+from lora_graph.passes.sharding.vocabulary import split_by_layout
 from lora_graph.passes.time_axis import TimeAxis
-from lora_graph.passes.vocabulary import split_by_layout
 
 aten = torch.ops.aten
 

@@ -7,7 +7,7 @@ import pytest
 
 import lora_graph
 from lora_graph import cli
-from lora_graph.manifest import FORMAT_VERSION
+from lora_graph.manifest.bundle import FORMAT_VERSION
 from lora_graph.runtime import load
 
 FORMATS = Path(__file__).parent / "formats"

@@ -14,7 +14,8 @@ from lora_graph.export.lowering.nodes import NodeLowerer
 from lora_graph.graph import ops
 from lora_graph.graph.builder import is_buildable
 from lora_graph.graph.program import facts, inputs, outputs, rank_programs, shape_of
-from lora_graph.manifest import WEIGHTS_FILE, Shape
+from lora_graph.manifest.bundle import WEIGHTS_FILE
+from lora_graph.manifest.schema import Shape
 from lora_graph.onnx_names import reads, rename
 from lora_graph.weights.storage import Plan, plan
 

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, FiniteFloat
 from torch import Tensor
 
 from lora_graph.errors import InputError
-from lora_graph.manifest import Record, first_problem
+from lora_graph.manifest.schema import Schema, first_problem
 
 VERSION = "1.0"
 MAX_FILE_SIZE = 4 << 30
@@ -101,7 +101,7 @@ _Size = Annotated[int, BeforeValidator(_whole_number), Field(lt=2**63)]
 _Values = Annotated[list[FiniteFloat], Field(fail_fast=True)]
 
 
-class _File(Record):
+class _File(Schema):
     model_config = ConfigDict(strict=True)
 
     version: str

@@ -14,8 +14,8 @@ from lora_graph.adapters.renaming import follow_renames
 from lora_graph.adapters.resizing import cover_added_tokens, fit_tables
 from lora_graph.errors import InputError
 from lora_graph.phrases import some, summary
+from lora_graph.weights.bitsandbytes import FourBit
 from lora_graph.weights.decomposed import Method, removal
-from lora_graph.weights.four_bit import FourBit
 from lora_graph.weights.lazy import Lazy, Missing, fill_meta_parameters, replace_parameters
 from lora_graph.weights.recipes import Folded, Recipe
 

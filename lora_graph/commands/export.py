@@ -5,7 +5,7 @@ from pathlib import Path
 
 import lora_graph
 from lora_graph.errors import InputError
-from lora_graph.manifest import PRECISIONS
+from lora_graph.manifest.bundle import PRECISIONS
 from lora_graph.report import print_report
 
 

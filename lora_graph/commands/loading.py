@@ -8,7 +8,7 @@ from lora_graph.errors import LoraGraphError
 
 if TYPE_CHECKING:
     from lora_graph.runtime import Model
-    from lora_graph.runtime.transport import Transport
+    from lora_graph.runtime.comm.local import Transport
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +42,7 @@ def on_every_rank(
     args: argparse.Namespace, command: "Callable[[argparse.Namespace, Transport], None]"
 ) -> int:
     """Ranks agree on their errors, so only the first reports them."""
-    from lora_graph.runtime.transport import open_transport
+    from lora_graph.runtime.comm import open_transport
 
     transport = open_transport(args.transport)
     try:

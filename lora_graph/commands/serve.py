@@ -11,7 +11,7 @@ from lora_graph.commands import loading
 from lora_graph.errors import InputError
 
 if TYPE_CHECKING:
-    from lora_graph.runtime.transport import Transport
+    from lora_graph.runtime.comm.local import Transport
 
 KEY_VARIABLE = "LORA_GRAPH_API_KEY"
 

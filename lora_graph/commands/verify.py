@@ -14,7 +14,7 @@ from lora_graph.report.checks import describe_answers, describe_replay
 from lora_graph.verify.prompt_file import Prompt, read_prompts
 
 if TYPE_CHECKING:
-    from lora_graph.runtime.transport import Transport
+    from lora_graph.runtime.comm.local import Transport
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

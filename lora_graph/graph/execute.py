@@ -16,7 +16,7 @@ from lora_graph.graph.program import (
     rank_programs,
     shape_of,
 )
-from lora_graph.manifest import NEW_LENGTHS, PAST_LENGTHS, WANTED
+from lora_graph.manifest.graphs import NEW_LENGTHS, PAST_LENGTHS, WANTED
 
 _LIMIT = 1e-4
 

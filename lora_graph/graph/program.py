@@ -17,7 +17,8 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from lora_graph.errors import InputError
 from lora_graph.layout import VocabLayout
-from lora_graph.manifest import Decoder, Precision, Replicated
+from lora_graph.manifest.bundle import Precision, Replicated
+from lora_graph.manifest.graphs import Decoder
 from lora_graph.weights.read import read
 from lora_graph.weights.recipes import Recipe
 

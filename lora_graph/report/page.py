@@ -9,7 +9,9 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader
 
 from lora_graph.errors import InputError
-from lora_graph.manifest import Collective, Manifest, Weight
+from lora_graph.manifest import Manifest
+from lora_graph.manifest.bundle import WeightRange
+from lora_graph.manifest.graphs import Collective
 from lora_graph.report import text
 from lora_graph.report.summary import over_layers, summarise, unit_bytes
 
@@ -65,7 +67,7 @@ def write_page(manifest: Manifest, bundle: Path, path: Path) -> None:
 
 def _weight_rows(manifest: Manifest) -> list[WeightRow]:
     whole = {matrix.name for matrix in manifest.replicated}
-    groups: dict[tuple[str, bool], list[list[Weight]]] = defaultdict(
+    groups: dict[tuple[str, bool], list[list[WeightRange]]] = defaultdict(
         lambda: [[] for _ in manifest.shards]
     )
     for rank, shard in enumerate(manifest.shards):

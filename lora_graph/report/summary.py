@@ -7,17 +7,21 @@ from collections.abc import Iterable
 from math import prod
 from pathlib import Path
 
-from lora_graph.manifest import Collective, Manifest, Pin, Precision, Record, Verdict
+from lora_graph.manifest import Manifest
+from lora_graph.manifest.bundle import Pin, Precision
+from lora_graph.manifest.graphs import Collective
+from lora_graph.manifest.schema import Schema
+from lora_graph.manifest.verdict import Verdict
 
 
-class RankSummary(Record):
+class RankSummary(Schema):
     rank: int
     bytes: int
     tokens: tuple[int, int] | None  # its vocabulary rows: the first id, and one past the last
     padding_rows: int
 
 
-class Traffic(Record):
+class Traffic(Schema):
     """The bytes that each rank puts into the collectives."""
 
     per: str  # "token", or "row" of the batch for a model with no sequence axis
@@ -26,14 +30,14 @@ class Traffic(Record):
     logits_stay_split: bool  # generation exchanges candidates, and skips the last gather
 
 
-class ReplicatedGroup(Record):
+class ReplicatedGroup(Schema):
     name: str  # with * for a layer's number
     count: int
     bytes: int
     reason: str
 
 
-class Summary(Record):
+class Summary(Schema):
     bundle: str | None
     export_id: str
     model: Pin

@@ -3,7 +3,8 @@
 import textwrap
 from collections import defaultdict
 
-from lora_graph.manifest import Pin, Verdict
+from lora_graph.manifest.bundle import Pin
+from lora_graph.manifest.verdict import Verdict
 from lora_graph.phrases import some
 from lora_graph.report.summary import RankSummary, Summary
 

@@ -1,7 +1,7 @@
 """The running requests of one adapter, each on its row of one cache."""
 
-from lora_graph.runtime.prefixes import Prefixes
-from lora_graph.runtime.request import Request
+from lora_graph.runtime.cache.prefixes import Prefixes
+from lora_graph.runtime.engine.request import Request
 from lora_graph.runtime.steps import Stepper
 
 _LEAST_CAPACITY = 512

@@ -10,7 +10,8 @@ import xxhash
 from safetensors.numpy import load_file
 
 from lora_graph.errors import InputError
-from lora_graph.manifest import WEIGHTS_FILE, File, Manifest, rank_folder, stamp
+from lora_graph.manifest import Manifest
+from lora_graph.manifest.bundle import WEIGHTS_FILE, File, rank_folder, stamp
 
 _REMEDY = "Copy it again from the export that wrote manifest.json, or export the bundle again."
 

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lora_graph.errors import InputError
-from lora_graph.manifest import Manifest, TensorSpec
+from lora_graph.manifest import Manifest
+from lora_graph.manifest.graphs import TensorSpec
 
 
 def check_inputs(manifest: Manifest, inputs: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
@@ -24,8 +25,8 @@ def check_inputs(manifest: Manifest, inputs: Mapping[str, ArrayLike]) -> dict[st
 
     sizes: dict[str, int] = {}
     feeds = {name: check_input(specs[name], value, sizes) for name, value in inputs.items()}
-    for axis, size in sizes.items():
-        _check_size(manifest, axis, size)
+    if refusal := manifest.refusal(sizes):
+        raise InputError(refusal)
     for spec in specs.values():
         if spec.name not in feeds:
             shape = [sizes.get(size, 1) if isinstance(size, str) else size for size in spec.shape]
@@ -64,10 +65,3 @@ def check_input(spec: TensorSpec, value: ArrayLike, sizes: dict[str, int]) -> np
             f"{spec.name} holds {outside[0]}, but the model's ids run from 0 to {spec.bound - 1}."
         )
     return cast
-
-
-def _check_size(manifest: Manifest, axis: str, size: int) -> None:
-    least, most = manifest.min_sizes.get(axis, 1), manifest.max_sizes.get(axis, size)
-    if not least <= size <= most:
-        limit = f"at least {least}" if size < least else f"at most {most}"
-        raise InputError(f"The axis {axis!r} has the size {size}, but the model takes {limit}.")

@@ -10,7 +10,8 @@ ranks compute alike, such as a norm, is computed once.
 from collections.abc import Hashable
 from typing import Any
 
-from lora_graph.manifest import Collective, rank_folder
+from lora_graph.manifest.bundle import rank_folder
+from lora_graph.manifest.graphs import Collective
 from lora_graph.runtime.bundle import Bundle
 from lora_graph.runtime.onnx_schema import INT_ATTRIBUTE, Model
 

@@ -3,14 +3,14 @@
 import os
 
 from lora_graph.errors import InputError
+from lora_graph.runtime.api import Model
 from lora_graph.runtime.bundle import Bundle
-from lora_graph.runtime.engine import MAX_BATCH, Engine
-from lora_graph.runtime.model import Model
+from lora_graph.runtime.cache.pool import rewinds
+from lora_graph.runtime.comm import open_transport
+from lora_graph.runtime.engine.engine import MAX_BATCH, Engine
+from lora_graph.runtime.execute.sessions import check_threads
 from lora_graph.runtime.schedule import Schedule
-from lora_graph.runtime.sessions import check_threads
-from lora_graph.runtime.states import rewinds
 from lora_graph.runtime.steps import Stepper
-from lora_graph.runtime.transport import open_transport
 
 
 def load(

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lora_graph.manifest import Collective, Manifest
+from lora_graph.manifest import Manifest
+from lora_graph.manifest.graphs import Collective
 from lora_graph.runtime.bundle import Bundle
 from lora_graph.runtime.filler import Sensitivity, add_fillers, sensitivity
 from lora_graph.runtime.join import join_stages

@@ -7,13 +7,13 @@ from functools import partial
 import onnxruntime as ort
 
 from lora_graph.errors import InputError
-from lora_graph.manifest import WANTED, State
+from lora_graph.manifest.graphs import WANTED, State
 from lora_graph.runtime.bundle import Bundle
+from lora_graph.runtime.comm.local import Transport
+from lora_graph.runtime.execute.sessions import open_session
 from lora_graph.runtime.join import joined_name
 from lora_graph.runtime.prepare import prepare
-from lora_graph.runtime.sessions import open_session
 from lora_graph.runtime.stage import Arrays, OpenStage
-from lora_graph.runtime.transport import Transport
 
 
 @dataclass

@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 import onnxruntime as ort
 
-from lora_graph.manifest import Collective
-from lora_graph.runtime.sessions import input_names
+from lora_graph.manifest.graphs import Collective
+from lora_graph.runtime.execute.sessions import input_names
 
 Arrays = dict[str, np.ndarray]
 

@@ -6,11 +6,11 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from lora_graph.manifest import NEW_LENGTHS, PAST_LENGTHS, WANTED, Decoder, TensorSpec
+from lora_graph.manifest.graphs import NEW_LENGTHS, PAST_LENGTHS, WANTED, Decoder, TensorSpec
+from lora_graph.runtime.cache.pool import Cache
 from lora_graph.runtime.filler import filler_feeds
 from lora_graph.runtime.schedule import Plan, Schedule
 from lora_graph.runtime.stage import Arrays
-from lora_graph.runtime.states import Cache
 
 Rows = Sequence[Sequence[int]]
 

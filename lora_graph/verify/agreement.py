@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from lora_graph.errors import VerificationError
-from lora_graph.manifest import Collective, Manifest
+from lora_graph.manifest import Manifest
+from lora_graph.manifest.graphs import Collective
 
 Values = dict[str, np.ndarray]  # one rank's, by name
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from lora_graph.errors import InputError
-from lora_graph.manifest import Decoder
+from lora_graph.manifest.graphs import Decoder
 from lora_graph.models.opening import reopen
 from lora_graph.progress import progress
 from lora_graph.runtime import load

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lora_graph.errors import VerificationError
-from lora_graph.manifest import Verdict
+from lora_graph.manifest.verdict import Verdict
 from lora_graph.verify.agreement import ends_in_split_logits
 from lora_graph.verify.blame import distance, first_difference, wrong_ranks
 from lora_graph.verify.four_bits import FourBits

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from lora_graph.manifest import Decoder, Manifest, TensorSpec
+from lora_graph.manifest import Manifest
+from lora_graph.manifest.graphs import Decoder, TensorSpec
 from lora_graph.models.source import Source
 from lora_graph.verify.probe import Probe
 

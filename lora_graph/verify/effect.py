@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from lora_graph.errors import VerificationError
-from lora_graph.manifest import Verdict
+from lora_graph.manifest.verdict import Verdict
 from lora_graph.runtime.bundle import Bundle
 from lora_graph.verify.compare import Comparison
 from lora_graph.verify.limits import KEPT_SLOPE_TOLERANCE, SLOPE_TOLERANCE, SMALLEST_EFFECT
 from lora_graph.verify.measure import plain, root_mean_square
 from lora_graph.verify.probe import Outputs
-from lora_graph.weights.serial import Model
+from lora_graph.weights.serial import Parameters
 from lora_graph.weights.survival import stored_slope
 
 Change = tuple[Sequence[Outputs], Sequence[Outputs]]  # with the adapter, and without
@@ -21,7 +21,7 @@ def judge_folded(verdict: Verdict, main: Comparison, bundle: Bundle) -> None:
     without_adapter, source = main.eager.reference.without_adapter, main.eager.source
     if main.manifest.precision != "fp32":
         # Rounding may drown the effect in the outputs, but averages out over the weights.
-        stored = stored_slope(bundle.path, Model(source.weights, source.updates))
+        stored = stored_slope(bundle.path, Parameters(source.weights, source.updates))
         if stored is None and not source.updates:
             return
         is_clear = stored is not None and 4 * stored.standard_error < SLOPE_TOLERANCE

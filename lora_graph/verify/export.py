@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from lora_graph.errors import LoraGraphError, VerificationError
-from lora_graph.manifest import Verdict
+from lora_graph.manifest.verdict import Verdict
 from lora_graph.models.source import Source
 from lora_graph.phrases import summary
 from lora_graph.runtime.bundle import Bundle

@@ -10,7 +10,7 @@ import xxhash
 from google.protobuf.message import DecodeError
 
 from lora_graph.errors import InputError, VerificationError
-from lora_graph.manifest import MODEL_FILE, WEIGHTS_FILE, Weight, rank_folder
+from lora_graph.manifest.bundle import MODEL_FILE, WEIGHTS_FILE, WeightRange, rank_folder
 from lora_graph.phrases import some
 from lora_graph.progress import progress
 from lora_graph.runtime.bundle import Bundle
@@ -65,7 +65,7 @@ def read_graph(path: Path) -> Any:
         raise VerificationError(f"Cannot read {path}: {error}. {REMEDY}") from error
 
 
-def is_intact(path: Path, weight: Weight) -> bool:
+def is_intact(path: Path, weight: WeightRange) -> bool:
     digest = xxhash.xxh3_64()
     with path.open("rb") as file:
         file.seek(weight.offset)
@@ -75,7 +75,7 @@ def is_intact(path: Path, weight: Weight) -> bool:
 
 
 def _changed_weights(bundle: Bundle, ranks: list[int]) -> Iterator[str]:
-    def is_changed(job: tuple[int, Weight]) -> bool:
+    def is_changed(job: tuple[int, WeightRange]) -> bool:
         rank, weight = job
         return not is_intact(bundle.path / rank_folder(rank) / WEIGHTS_FILE, weight)
 

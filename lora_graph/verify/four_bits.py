@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from lora_graph.errors import VerificationError
-from lora_graph.manifest import RECIPES_FILE, WEIGHTS_FILE, rank_folder
+from lora_graph.manifest.bundle import RECIPES_FILE, WEIGHTS_FILE, rank_folder
 from lora_graph.models.source import Source
 from lora_graph.runtime.bundle import Bundle
 from lora_graph.verify.limits import INT4_WEIGHT_ERROR
@@ -52,10 +52,12 @@ class FourBits:
     """The errors of a bundle's int4 weights, traced back to the model's parameters."""
 
     def __init__(self, bundle: Bundle, source: Source) -> None:
-        saved = serial.Saved.read(bundle.path / RECIPES_FILE)
+        saved = serial.RecipeFile.read(bundle.path / RECIPES_FILE)
         self._errors: dict[Recipe, _Error] = {}
         self._size = 0
-        for rank, named in enumerate(saved.recipes(serial.Model(source.weights, source.updates))):
+        for rank, named in enumerate(
+            saved.recipes(serial.Parameters(source.weights, source.updates))
+        ):
             file = bundle.path / rank_folder(rank) / WEIGHTS_FILE
             sizes = {weight.offset: weight.size for weight in bundle.manifest.shards[rank].weights}
             for name, offsets in saved.offsets[rank].items():

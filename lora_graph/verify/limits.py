@@ -8,7 +8,8 @@ bundle may be a small multiple as far from the reference as that run is.
 
 from dataclasses import dataclass
 
-from lora_graph.manifest import Manifest, Precision
+from lora_graph.manifest import Manifest
+from lora_graph.manifest.bundle import Precision
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,13 @@ import numpy as np
 from pydantic import BaseModel
 
 from lora_graph.errors import InputError, RankError, VerificationError
-from lora_graph.manifest import Manifest, Verdict, rank_folder
+from lora_graph.manifest import Manifest
+from lora_graph.manifest.bundle import rank_folder
+from lora_graph.manifest.verdict import Verdict
 from lora_graph.runtime import Model, load
 from lora_graph.runtime.bundle import Bundle
+from lora_graph.runtime.comm import open_transport
 from lora_graph.runtime.prepare import is_small
-from lora_graph.runtime.transport import open_transport
 from lora_graph.verify.blame import distance, first_difference, wrong_ranks
 from lora_graph.verify.files import check_checksums, check_collectives
 from lora_graph.verify.limits import LIMITS

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from lora_graph.errors import VerificationError
-from lora_graph.manifest import WANTED, Collective
+from lora_graph.manifest.graphs import WANTED, Collective
 from lora_graph.progress import progress
 from lora_graph.runtime.bundle import Bundle
+from lora_graph.runtime.cache.pool import zero_states
+from lora_graph.runtime.execute.sessions import input_names, open_session
 from lora_graph.runtime.inputs import check_inputs
-from lora_graph.runtime.sessions import input_names, open_session
-from lora_graph.runtime.states import zero_states
 from lora_graph.runtime.steps import step_feeds
 from lora_graph.verify.agreement import Values, alike, carries_a_difference, pieces
 from lora_graph.verify.files import read_graph

@@ -5,7 +5,7 @@ from typing import Any
 from lora_graph.errors import InputError, VerificationError
 from lora_graph.models.source import Source
 from lora_graph.runtime.bundle import Bundle
-from lora_graph.runtime.text import Tokenizer
+from lora_graph.runtime.text.tokenizer import Tokenizer
 
 TEXTS = [
     "Hello, world. It's 12:45, isn't it ?",

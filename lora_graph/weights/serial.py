@@ -15,7 +15,7 @@ import torch
 from pydantic import ValidationError
 
 from lora_graph.errors import InputError
-from lora_graph.manifest import Record, first_problem
+from lora_graph.manifest.schema import Schema, first_problem
 from lora_graph.weights.read import read
 from lora_graph.weights.recipes import Parameter, Recipe, Stored, Update, Values, folded
 from lora_graph.weights.storage import Plan
@@ -25,7 +25,7 @@ _TORCH_NAMES = (torch.dtype, torch.layout, torch.memory_format)
 
 
 @dataclass(frozen=True)
-class Model:
+class Parameters:
     """A model's parameters and buffers by path, and what its adapter adds to them."""
 
     weights: Mapping[str, Recipe]
@@ -41,7 +41,7 @@ class Model:
         return {path: list(recipe.shape) for path, recipe in self.weights.items()}
 
 
-class Saved(Record):
+class RecipeFile(Schema):
     shapes: dict[str, list[int]]  # of every parameter, used or not
     custom_passes: list[str]
     arguments: list[str]  # of `compile`, which were given and are not recorded
@@ -53,7 +53,7 @@ class Saved(Record):
     untouched: tuple[str, ...] = ()  # the parameters that are just as the base's files have them
 
     @classmethod
-    def read(cls, path: Path) -> "Saved":
+    def read(cls, path: Path) -> "RecipeFile":
         try:
             return cls.model_validate_json(path.read_bytes())
         except (OSError, ValidationError) as error:
@@ -62,7 +62,7 @@ class Saved(Record):
                 f"Cannot read {path} ({problem}). Copy or export the bundle again."
             ) from error
 
-    def recipes(self, model: Model) -> list[dict[str, Recipe]]:
+    def recipes(self, model: Parameters) -> list[dict[str, Recipe]]:
         """Each rank's recipes, over the parameters of `model`."""
         built: list[Any] = []
         kinds = {_name(kind): kind for kind in (Update, *_subclasses(Recipe))}
@@ -81,14 +81,14 @@ class Saved(Record):
 def save(
     path: Path,
     plans: Sequence[Plan],
-    model: Model,
+    model: Parameters,
     custom_passes: Sequence[str] = (),
     arguments: Sequence[str] = (),
     notes: Sequence[str] = (),
 ) -> None:
     encoder = _Encoder(model, bool(custom_passes))
     ranks = [dict(encoder.weights(plan)) for plan in plans]
-    saved = Saved(
+    saved = RecipeFile(
         shapes=model.shapes,
         custom_passes=list(custom_passes),
         arguments=list(arguments),
@@ -107,7 +107,7 @@ class _Unsaveable(Exception):
 
 
 class _Encoder:
-    def __init__(self, model: Model, custom: bool) -> None:
+    def __init__(self, model: Parameters, custom: bool) -> None:
         self.model, self.custom = model, custom
         self.nodes: list[dict[str, Any]] = []
         self.indices: dict[Any, int] = {}

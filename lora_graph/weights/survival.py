@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from lora_graph.manifest import RECIPES_FILE, WEIGHTS_FILE, rank_folder
+from lora_graph.manifest.bundle import RECIPES_FILE, WEIGHTS_FILE, rank_folder
 from lora_graph.weights.quantised import Quantised
 from lora_graph.weights.read import blocks, read_block, sharing
 from lora_graph.weights.recipes import Folded, Recipe, Stored, rewrite
-from lora_graph.weights.serial import Model, Saved
+from lora_graph.weights.serial import Parameters, RecipeFile
 from lora_graph.weights.storage import decode, stored_parts
 
 _SAMPLED_VALUES = 1 << 25  # puts the standard error far below any tolerance
@@ -21,7 +21,7 @@ class Slope:
     standard_error: float  # that rounding gives it
 
 
-def stored_slope(bundle: Path, model: Model) -> Slope | None:
+def stored_slope(bundle: Path, model: Parameters) -> Slope | None:
     """The slope of (stored − base) on (adapted − base), pooled over a sample of every weight.
 
     The stored values are decoded from the ranks' files, and the others come from `model`. None if
@@ -46,10 +46,10 @@ def stored_slope(bundle: Path, model: Model) -> Slope | None:
 
 
 def _adapted_weights(
-    bundle: Path, model: Model
+    bundle: Path, model: Parameters
 ) -> Iterator[tuple[Recipe, tuple[Stored, ...], Recipe, Recipe]]:
     """Each weight's recipe, its parts on disk, and its exact values with and without updates."""
-    saved = Saved.read(bundle / RECIPES_FILE)
+    saved = RecipeFile.read(bundle / RECIPES_FILE)
     for rank, recipes in enumerate(saved.recipes(model)):
         file = bundle / rank_folder(rank) / WEIGHTS_FILE
         for name, recipe in recipes.items():

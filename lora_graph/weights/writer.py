@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 import xxhash
 
-from lora_graph.manifest import Weight
+from lora_graph.manifest.bundle import WeightRange
 from lora_graph.progress import progress
 from lora_graph.weights.read import blocks, extent, sharing
 from lora_graph.weights.recipes import Recipe
@@ -29,7 +29,7 @@ Job = dict[Recipe, list[tuple[int, tuple[int, ...]]]]
 _MAX_WORKERS = 8  # each holds some tens of MB
 
 
-def write(files: Mapping[Path, Plan]) -> dict[Path, list[Weight]]:
+def write(files: Mapping[Path, Plan]) -> dict[Path, list[WeightRange]]:
     """Write each plan to its file, less the stamp. Returns the ranges written, with checksums."""
     jobs: dict[str, Job] = defaultdict(lambda: defaultdict(list))
     with ExitStack() as stack:
@@ -41,7 +41,7 @@ def write(files: Mapping[Path, Plan]) -> dict[Path, list[Weight]]:
         checksums = _run(jobs)
     return {
         path: [
-            Weight(name=name + part.suffix, offset=offset, size=part.nbytes, checksum=checksum)
+            WeightRange(name=name + part.suffix, offset=offset, size=part.nbytes, checksum=checksum)
             for name in plan.stored
             for part, offset, checksum in zip(
                 parts(plan.recipes[name]),

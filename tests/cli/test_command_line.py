@@ -143,7 +143,7 @@ def test_a_signal_ends_an_export_cleanly(first_run, number):
         "import sys, time, lora_graph\n"
         "from pathlib import Path\n"
         "from lora_graph.cli import main\n"
-        "from lora_graph.export.staging import staging\n"
+        "from lora_graph.export.destination import staging\n"
         "def slow_compile(model, out, **options):\n"
         "    with staging(out, 0):\n"
         "        print(flush=True)\n"

@@ -15,7 +15,7 @@ from torch import nn
 
 import lora_graph
 from lora_graph import InputError
-from lora_graph.export import staging
+from lora_graph.export import destination
 from lora_graph.manifest import Manifest
 from lora_graph.runtime import load
 
@@ -86,7 +86,7 @@ def test_a_failed_export_leaves_the_old_bundle_whole(bundle, monkeypatch, fault)
 
 
 def test_folders_are_swapped_where_the_system_cannot_exchange_them(bundle, monkeypatch):
-    monkeypatch.setattr(staging.ctypes, "CDLL", lambda _: None)
+    monkeypatch.setattr(destination.ctypes, "CDLL", lambda _: None)
     export(bundle, ranks=1)
     assert Manifest.read(bundle).ranks == 1
     assert list(bundle.parent.iterdir()) == [bundle]
@@ -94,7 +94,7 @@ def test_folders_are_swapped_where_the_system_cannot_exchange_them(bundle, monke
 
 def test_a_killed_export_s_folder_is_removed_and_a_running_one_s_is_not(bundle):
     (killed := bundle.with_name(".bundle.lora-graph-0000")).mkdir()
-    with pytest.raises(KeyboardInterrupt), staging.staging(bundle, 0) as running:
+    with pytest.raises(KeyboardInterrupt), destination.staging(bundle, 0) as running:
         export(bundle)
         assert running.exists() and not killed.exists()
         raise KeyboardInterrupt
@@ -103,7 +103,7 @@ def test_a_killed_export_s_folder_is_removed_and_a_running_one_s_is_not(bundle):
 def test_a_bundle_too_large_for_the_disk_is_refused_before_it_is_written(tmp_path):
     with (
         pytest.raises(InputError, match="Free some space"),
-        staging.staging(tmp_path / "b", 1 << 60),
+        destination.staging(tmp_path / "b", 1 << 60),
     ):
         pass
 

@@ -15,7 +15,7 @@ import lora_graph
 from lora_graph.graph import ops
 from lora_graph.nn import gated_scan
 from lora_graph.passes import PASSES, calls, rank_programs
-from lora_graph.passes.units import Units
+from lora_graph.passes.sharding.units import Units
 from lora_graph.runtime import load
 
 WIDTH = 16

@@ -3,9 +3,9 @@ import pytest
 import torch
 import transformers
 
-from lora_graph.runtime.sampling import Candidates, Vocabulary
-from lora_graph.runtime.speculation import TOKEN_COST, Lookup, draft_length
-from lora_graph.runtime.transport import Transport
+from lora_graph.runtime.comm.local import Transport
+from lora_graph.runtime.engine.drafters import TOKEN_COST, Lookup, draft_length
+from lora_graph.runtime.engine.sampling import Candidates, Vocabulary
 
 LOGITS = np.random.default_rng(0).normal(size=20).astype(np.float32) * 2
 
@@ -17,7 +17,7 @@ LOGITS = np.random.default_rng(0).normal(size=20).astype(np.float32) * 2
 def test_samples_have_the_distribution_that_transformers_draws_from(
     monkeypatch, temperature, top_k, top_p
 ):
-    monkeypatch.setattr("lora_graph.runtime.sampling._BLOCK", 6)
+    monkeypatch.setattr("lora_graph.runtime.engine.sampling._BLOCK", 6)
     scores = torch.tensor(LOGITS[None]) / temperature
     scores = transformers.TopKLogitsWarper(top_k or 20)(None, scores)
     expected = transformers.TopPLogitsWarper(top_p)(None, scores).softmax(-1)[0].numpy()

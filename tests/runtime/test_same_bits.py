@@ -10,9 +10,9 @@ import torch
 
 import lora_graph
 from lora_graph.runtime import load
+from lora_graph.runtime.execute.sessions import open_session
 from lora_graph.runtime.filler import Sensitivity, add_fillers
 from lora_graph.runtime.onnx_schema import Model
-from lora_graph.runtime.sessions import open_session
 
 PROMPTS = [tiny.ids(1, length, seed=length)[0].tolist() for length in (3, 9, 1, 40, 17)]
 

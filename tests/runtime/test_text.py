@@ -7,9 +7,9 @@ import tokenizers
 from tokenizers import decoders, models
 
 from lora_graph import InputError
-from lora_graph.manifest import Text
-from lora_graph.runtime.chat import ChatTemplate
-from lora_graph.runtime.text import TextStream, Tokenizer
+from lora_graph.manifest.text import Text
+from lora_graph.runtime.text.chat import ChatTemplate
+from lora_graph.runtime.text.tokenizer import TextStream, Tokenizer
 
 CHAT = [{"role": "user", "content": "a <b> & {{ 7 * 7 }} é"}, {"role": "assistant", "content": "c"}]
 WORDS = ["▁the", "▁cat", "s", "▁"]

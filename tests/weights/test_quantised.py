@@ -12,7 +12,7 @@ from lora_graph.weights import read as reading
 from lora_graph.weights.quantised import Half, Int4, Int8, hadamard
 from lora_graph.weights.read import read, whole
 from lora_graph.weights.recipes import Parameter, Stored, Values
-from lora_graph.weights.serial import Model
+from lora_graph.weights.serial import Parameters
 from lora_graph.weights.storage import decode, encode, parts, plan
 from lora_graph.weights.survival import stored_slope
 from lora_graph.weights.writer import write
@@ -118,7 +118,7 @@ def test_a_tied_model_verifies_keeps_its_adapter_and_stores_its_table_once(
     stored = sum(shard.weights_size for shard in manifest.shards)
     assert stored * 8 / base.num_parameters() == pytest.approx(bits, rel=0.1)
     source = open_source(adapted)
-    slope = stored_slope(tmp_path / "b", Model(source.weights, source.updates))
+    slope = stored_slope(tmp_path / "b", Parameters(source.weights, source.updates))
     assert slope.value == pytest.approx(1, abs=0.01)
     assert slope.standard_error < 0.01
 
@@ -137,8 +137,8 @@ def test_the_slope_of_a_lost_adapter_is_zero(tmp_path):
     base = tiny.model(num_hidden_layers=1)
     lora_graph.compile(base, precision="int4", out=tmp_path / "b", verify=False)
     source = open_source(tiny.adapt(base))
-    assert stored_slope(tmp_path / "b", Model(source.weights, {})) is None
-    slope = stored_slope(tmp_path / "b", Model(source.weights, source.updates))
+    assert stored_slope(tmp_path / "b", Parameters(source.weights, {})) is None
+    slope = stored_slope(tmp_path / "b", Parameters(source.weights, source.updates))
     assert slope.value == pytest.approx(0, abs=0.01)
 
 

@@ -16,8 +16,8 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from lora_graph.errors import InputError
-from lora_graph.runtime.model import ContextError
-from lora_graph.runtime.request import Completion, Options
+from lora_graph.runtime.api import ContextError
+from lora_graph.runtime.engine.request import Completion, Options
 from lora_graph.runtime.server.job import Job
 from lora_graph.runtime.server.metrics import Metrics
 from lora_graph.runtime.server.protocol import MOST_SEQUENCES, ApiError, Ask, ChatAsk, CompletionAsk

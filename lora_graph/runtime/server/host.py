@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import uvicorn
 
 from lora_graph.errors import InputError, RankError
-from lora_graph.runtime.model import Model
+from lora_graph.runtime.api import Model
 from lora_graph.runtime.server.app import Api, Settings
 from lora_graph.runtime.server.service import Service
 

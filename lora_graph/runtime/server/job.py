@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from lora_graph.runtime.request import Completion, Options, Request
+from lora_graph.runtime.engine.request import Completion, Options, Request
 from lora_graph.runtime.server.metrics import Metrics
 from lora_graph.runtime.server.protocol import ApiError
 from lora_graph.runtime.server.service import Service

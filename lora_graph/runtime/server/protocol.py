@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
-from lora_graph.manifest import first_problem
-from lora_graph.runtime.model import Prompt
-from lora_graph.runtime.request import StopStrings
+from lora_graph.manifest.schema import first_problem
+from lora_graph.runtime.api import Prompt
+from lora_graph.runtime.engine.request import StopStrings
 
 MOST_SEQUENCES = 128  # prompts times n, in one request
 

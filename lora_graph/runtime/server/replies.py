@@ -5,9 +5,9 @@ import uuid
 from collections import Counter
 from typing import Any
 
-from lora_graph.runtime.request import Completion
-from lora_graph.runtime.sampling import Logprob
-from lora_graph.runtime.text import Tokenizer
+from lora_graph.runtime.engine.request import Completion
+from lora_graph.runtime.engine.sampling import Logprob
+from lora_graph.runtime.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 

@@ -8,9 +8,9 @@ from collections.abc import Callable
 import numpy as np
 
 from lora_graph.errors import RankError
-from lora_graph.manifest import Record
-from lora_graph.runtime.model import Model
-from lora_graph.runtime.request import Completion, Options, Request
+from lora_graph.manifest.schema import Schema
+from lora_graph.runtime.api import Model
+from lora_graph.runtime.engine.request import Completion, Options, Request
 
 # An idle server still meets this often, to learn of a rank that was told to stop.
 _IDLE_SECONDS = 0.25
@@ -21,14 +21,14 @@ Listener = Callable[[Request, Completion], None]
 logger = logging.getLogger(__name__)
 
 
-class Order(Record):
+class Order(Schema):
     number: int
     prompt: list[int]
     options: Options
     chat: bool
 
 
-class _Turn(Record):
+class _Turn(Schema):
     orders: list[Order]
     cancelled: list[int]
     last: bool

@@ -1,15 +1,12 @@
-"""How a process reaches the ranks that it does not run itself."""
+"""The transport of a process that runs every rank, and the calls that every transport has."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
 
-from lora_graph.errors import InputError
-from lora_graph.manifest import Collective
-from lora_graph.runtime.sessions import usable_cores
-
-TRANSPORTS = ("local", "mpi")
+from lora_graph.manifest.graphs import Collective
+from lora_graph.runtime.execute.sessions import usable_cores
 
 
 class Transport:
@@ -46,18 +43,3 @@ class Transport:
     def in_step(self) -> Iterator[None]:
         """Around work that others wait for, so that a failure here does not leave them waiting."""
         yield
-
-
-def open_transport(name: str) -> Transport:
-    if name not in TRANSPORTS:
-        raise InputError(f"There is no transport {name!r}. Choose from {', '.join(TRANSPORTS)}.")
-    if name == "local":
-        return Transport()
-    try:
-        from lora_graph.runtime.mpi import world
-    except (ImportError, RuntimeError) as error:  # The second, if mpi4py finds no MPI library.
-        raise InputError(
-            f"The MPI transport cannot start ({str(error).splitlines()[0]}). "
-            "Install what it needs with `pip install mpi4py mpich`."
-        ) from error
-    return world()

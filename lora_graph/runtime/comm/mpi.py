@@ -13,10 +13,10 @@ from mpi4py import MPI
 
 from lora_graph.errors import InputError, LoraGraphError, RankError, VerificationError
 from lora_graph.layout import even_widths
-from lora_graph.manifest import Collective
-from lora_graph.runtime.sessions import usable_cores
-from lora_graph.runtime.transport import Transport
-from lora_graph.runtime.watch import Watch
+from lora_graph.manifest.graphs import Collective
+from lora_graph.runtime.comm.local import Transport
+from lora_graph.runtime.comm.watchdog import Watch
+from lora_graph.runtime.execute.sessions import usable_cores
 
 _ERRORS = (InputError, VerificationError, RankError, LoraGraphError)
 # Past this many bytes, a sum's traffic costs more than a second round of messages.

@@ -7,7 +7,7 @@ is scored, whether or not it was run, so a request whose guesses fail learns tha
 import sys
 from collections.abc import Sequence
 
-from lora_graph.manifest import Precision
+from lora_graph.manifest.bundle import Precision
 
 LONGEST_DRAFT = 15
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lora_graph.manifest import Manifest, State
+from lora_graph.manifest import Manifest
+from lora_graph.manifest.graphs import State
 
 
 def rewinds(manifest: Manifest) -> bool:

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lora_graph.runtime.batch import Batch
+from lora_graph.runtime.cache.pool import rewinds
+from lora_graph.runtime.cache.prefixes import Prefixes
+from lora_graph.runtime.engine.drafters import TOKEN_COST, Lookup, draft_length
+from lora_graph.runtime.engine.request import Request
+from lora_graph.runtime.engine.sampling import Vocabulary
 from lora_graph.runtime.filler import Sensitivity
-from lora_graph.runtime.prefixes import Prefixes
-from lora_graph.runtime.request import Request
-from lora_graph.runtime.sampling import Vocabulary
-from lora_graph.runtime.speculation import TOKEN_COST, Lookup, draft_length
-from lora_graph.runtime.states import rewinds
 from lora_graph.runtime.steps import Stepper, refill_point, step_feeds
 
 MAX_BATCH = 16

@@ -6,7 +6,7 @@ import numpy as np
 
 from lora_graph.graph.placements import Placement, Replicate, Split
 from lora_graph.layout import even_widths
-from lora_graph.passes.units import Labels, Units
+from lora_graph.passes.sharding.units import Labels, Units
 from lora_graph.weights.recipes import ZEROS, runs_of
 
 

@@ -11,9 +11,9 @@ from torch import fx
 
 from lora_graph.graph import ops
 from lora_graph.graph.program import args, recipe_of, shape_of
-from lora_graph.passes.deal import Deal
-from lora_graph.passes.rules import rule_for
-from lora_graph.passes.units import Labels, Units, labelled_dims, spread
+from lora_graph.passes.sharding.deal import Deal
+from lora_graph.passes.sharding.rules import rule_for
+from lora_graph.passes.sharding.units import Labels, Units, labelled_dims, spread
 
 aten = torch.ops.aten
 

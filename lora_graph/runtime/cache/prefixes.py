@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lora_graph.manifest import Decoder, Manifest
-from lora_graph.runtime.request import Request
-from lora_graph.runtime.states import Cache, rewinds, state_shape
+from lora_graph.manifest import Manifest
+from lora_graph.manifest.graphs import Decoder
+from lora_graph.runtime.cache.pool import Cache, rewinds, state_shape
+from lora_graph.runtime.engine.request import Request
 from lora_graph.runtime.steps import refill_point
 
 _MOST_PREFIXES = 32

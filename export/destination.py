@@ -11,7 +11,8 @@ from glob import escape
 from pathlib import Path
 
 from lora_graph.errors import InputError
-from lora_graph.manifest import MANIFEST_FILE, WEIGHTS_FILE, Manifest, rank_folder
+from lora_graph.manifest import Manifest
+from lora_graph.manifest.bundle import MANIFEST_FILE, WEIGHTS_FILE, rank_folder
 from lora_graph.phrases import some
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2

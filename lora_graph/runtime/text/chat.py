@@ -11,7 +11,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from lora_graph.errors import InputError
-from lora_graph.manifest import Text
+from lora_graph.manifest.text import Text
 
 
 class ChatTemplate:
@@ -46,7 +46,7 @@ class ChatTemplate:
 class _GenerationTag(Extension):
     """{% generation %} marks the assistant's text for training, and changes nothing here."""
 
-    tags = {"generation"}  # noqa: RUF012
+    tags = {"generation"}
 
     def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno

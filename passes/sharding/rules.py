@@ -18,7 +18,15 @@ from lora_graph.graph.kinds import (
     packet,
 )
 from lora_graph.graph.program import args, is_tensor, shape_of
-from lora_graph.passes.units import RULES, Labels, Rule, Units, labelled_dims, sharding_rule, spread
+from lora_graph.passes.sharding.units import (
+    RULES,
+    Labels,
+    Rule,
+    Units,
+    labelled_dims,
+    sharding_rule,
+    spread,
+)
 
 aten = torch.ops.aten
 

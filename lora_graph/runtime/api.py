@@ -11,14 +11,14 @@ from numpy.typing import ArrayLike
 
 from lora_graph.errors import InputError, LoraGraphError, RankError
 from lora_graph.runtime.bundle import Bundle
-from lora_graph.runtime.engine import Engine
+from lora_graph.runtime.engine.engine import Engine
+from lora_graph.runtime.engine.request import Completion, Options, Request
 from lora_graph.runtime.forward import check_batch, forward
 from lora_graph.runtime.inputs import as_array, check_inputs
-from lora_graph.runtime.request import Completion, Options, Request
 from lora_graph.runtime.schedule import Schedule
 from lora_graph.runtime.stage import Arrays
 from lora_graph.runtime.steps import refill_point, step_feeds
-from lora_graph.runtime.text import Messages, Numerals, TextStream, Tokenizer
+from lora_graph.runtime.text.tokenizer import Messages, Numerals, TextStream, Tokenizer
 
 # Text, token ids, or a chat.
 Prompt = str | Sequence[int] | np.ndarray | Messages

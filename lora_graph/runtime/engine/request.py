@@ -8,11 +8,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
 
 from lora_graph.errors import InputError
-from lora_graph.manifest import Record, first_problem
-from lora_graph.runtime.sampling import Candidates, Logprob
-from lora_graph.runtime.speculation import Lookup
-from lora_graph.runtime.text import TextStream
-from lora_graph.runtime.transport import Transport
+from lora_graph.manifest.schema import Schema, first_problem
+from lora_graph.runtime.comm.local import Transport
+from lora_graph.runtime.engine.drafters import Lookup
+from lora_graph.runtime.engine.sampling import Candidates, Logprob
+from lora_graph.runtime.text.tokenizer import TextStream
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 
@@ -23,7 +23,7 @@ StopStrings = Annotated[
 ]
 
 
-class Options(Record):
+class Options(Schema):
     """How to generate. The defaults give greedy decoding."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 import tokenizers
 
 from lora_graph.errors import InputError
-from lora_graph.manifest import TOKENIZER_FILE, Text
+from lora_graph.manifest.bundle import TOKENIZER_FILE
+from lora_graph.manifest.text import Text
 from lora_graph.runtime.bundle import Bundle
 
 if TYPE_CHECKING:
-    from lora_graph.runtime.chat import ChatTemplate
+    from lora_graph.runtime.text.chat import ChatTemplate
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -58,7 +59,7 @@ class Tokenizer:
 
     @cached_property
     def _template(self) -> "ChatTemplate":
-        from lora_graph.runtime.chat import ChatTemplate
+        from lora_graph.runtime.text.chat import ChatTemplate
 
         return ChatTemplate(self._text)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lora_graph.runtime.transport import Transport
+from lora_graph.runtime.comm.local import Transport
 
 _BLOCK = 512
 

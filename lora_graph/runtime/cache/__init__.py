@@ -1,0 +1,1 @@
+"""The states that sequences carry from step to step."""

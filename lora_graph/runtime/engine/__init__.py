@@ -1,0 +1,1 @@
+"""Scheduling requests, running their steps and choosing their tokens."""

@@ -1,0 +1,1 @@
+"""Running a bundle's graphs in ONNX Runtime."""

@@ -1,0 +1,1 @@
+"""Which pieces of a tensor stay whole, and which rank gets each."""
