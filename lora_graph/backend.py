@@ -14,6 +14,7 @@ from lora_graph.errors import InputError, VerificationError
 from lora_graph.export.options import check_options
 from lora_graph.export.pipeline import compile
 from lora_graph.graph.execute import difference
+from lora_graph.private.torch import is_static_input, version_of
 from lora_graph.runtime import load
 
 _DEFAULTS: dict[str, Any] = {"ranks": 2, "vocab_layout": None, "threads": None, "frozen": False}
@@ -97,9 +98,9 @@ class _Bound(nn.Module):
         tensors = {place: inputs[f"input{place}"] for place in self.tensors}
         tensors |= {place: getattr(self, f"weight{place}") for place in self.weights}
         sizes = {place: tensors[source].shape[dim] for place, (source, dim) in self.sizes.items()}
-        versions = [tensor._version for tensor in tensors.values()]
+        versions = [version_of(tensor) for tensor in tensors.values()]
         results = self.call(tensors | sizes | self.numbers)
-        if versions != [tensor._version for tensor in tensors.values()]:
+        if versions != [version_of(tensor) for tensor in tensors.values()]:
             raise InputError(
                 "This forward changes an input or a buffer in place, which ONNX Runtime cannot do "
                 "for it. Put the model in eval mode, and pass no cache."
@@ -149,7 +150,7 @@ def _wraps_number(node: fx.Node) -> bool:
 
 
 def _is_weight(example: Any) -> bool:
-    return isinstance(example, nn.Parameter) or hasattr(example, "_dynamo_static_input_type")
+    return isinstance(example, nn.Parameter) or is_static_input(example)
 
 
 def _refuse_unless_inference(tensors: list[Tensor]) -> None:

@@ -12,6 +12,8 @@ from lora_graph.models.saved import MODEL_CONFIG, Saved, is_four_bit
 from lora_graph.models.source import Source
 from lora_graph.models.text import has_vocabulary, load_tokenizer, stop_tokens
 from lora_graph.phrases import some
+from lora_graph.private.torch import own_modules
+from lora_graph.private.transformers import commit_of
 from lora_graph.weights.read import read
 
 _GENERATOR_INPUTS = {"input_ids", "attention_mask"}
@@ -92,7 +94,7 @@ def _origin(source: Source) -> Folder | None:
     """The folder that a live model was loaded from, if its tokenizer can still be the model's."""
     config: Any = source.module.config
     with suppress(InputError):
-        if folder := cached_folder(config.name_or_path, getattr(config, "_commit_hash", None)):
+        if folder := cached_folder(config.name_or_path, commit_of(config)):
             if not _resized(source, folder):
                 return folder
             if source.tokenizer is None:
@@ -108,7 +110,7 @@ def _keep_to_text(source: Source, reference: Any) -> None:
     text = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
     outside = [path for path, parameter in model.named_parameters() if parameter not in text]
     saved_whole = tuple(
-        f"{p}." for p, m in reference.named_modules() if "modules_to_save" in m._modules
+        f"{p}." for p, m in reference.named_modules() if "modules_to_save" in own_modules(m)
     )
     # Targets such as q_proj also match an image tower, whose B stays zero in training on text.
     touched = [

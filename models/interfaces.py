@@ -7,13 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.utils._python_dispatch import _disable_current_modes
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.moe import ExpertsInterface
 from transformers.masking_utils import eager_mask
 
 from lora_graph.graph import ops
+from lora_graph.private.torch import (
+    DisableTorchFunction,
+    disable_current_modes,
+    unset_fake_temporarily,
+)
+from lora_graph.private.transformers import apply_gate, apply_post_expert_norm
 
 # A causal language model is traced on unpadded rows, so its padding mask says nothing.
 UNPADDED = "lora_graph_unpadded"
@@ -66,7 +70,7 @@ def unpadded_mask(**arguments: Any) -> Tensor:
 
 def _window(sees: Callable[..., Tensor]) -> int | None:
     """How many tokens a causal mask shows (0 for all); None for any other pattern."""
-    with _disable_current_modes(), unset_fake_temporarily(), torch._C.DisableTorchFunction():
+    with disable_current_modes(), unset_fake_temporarily(), DisableTorchFunction():
         first = torch.zeros((), dtype=torch.int64)
         # Odd and uneven, so that no chunk of a chunked mask lines up with all of them.
         queries = torch.cat([torch.arange(70), 7 ** torch.arange(3, 15)]).unsqueeze(1)
@@ -103,11 +107,11 @@ def experts(module: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Ten
     inner = product(hidden.unsqueeze(1), first)
     if module.has_bias:
         inner = inner + bias(first)
-    inner = module._apply_gate(inner) if module.has_gate else module.act_fn(inner)
+    inner = apply_gate(module, inner) if module.has_gate else module.act_fn(inner)
     result = product(inner, "down_proj")
     if module.has_post_expert_norm:
         result = result + bias("down_proj") if module.has_bias else result
-        normed = module._apply_post_expert_norm(result.flatten(0, 1), chosen.flatten())
+        normed = apply_post_expert_norm(module, result.flatten(0, 1), chosen.flatten())
         return mix(normed.view_as(result))
     # Mixed first, the ranks sum one row a token, not one for each chosen expert.
     return mix(result) + mix(bias("down_proj")) if module.has_bias else mix(result)

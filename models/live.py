@@ -11,6 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from lora_graph.errors import InputError
 from lora_graph.phrases import summary
+from lora_graph.private.torch import compiled_original, forward_hooks, own_modules, pytree
+from lora_graph.private.transformers import drop_device_hook, is_config, use_eager_kernels
 from lora_graph.weights.bitsandbytes import FourBit
 from lora_graph.weights.lazy import lazy_parameter, recipe_of
 from lora_graph.weights.recipes import Recipe, Values
@@ -21,15 +23,15 @@ _DEQUANTISE = "Load it unquantised, or in bitsandbytes' 4-bit form."
 def innermost(model: Any) -> Any:
     """The model inside torch.compile's, DataParallel's and PEFT's wrappers."""
     while True:
-        if "_orig_mod" in model._modules:
-            model = model._orig_mod
+        if (original := compiled_original(model)) is not None:
+            model = original
         elif isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
             model = model.module
         elif type(model).__module__.startswith("peft.") and hasattr(model, "peft_config"):
             from lora_graph.adapters.peft_layers import check_configs
 
             check_configs(model)
-            model = model._modules.get("base_model", model._modules.get("model"))
+            model = own_modules(model).get("base_model", own_modules(model).get("model"))
         else:
             return model
 
@@ -79,14 +81,12 @@ class _WideningCopies(TorchFunctionMode):
 def _settled(model: Any) -> Any:
     """Without the hooks and options that training and device placement left."""
     for module in model.modules():
-        if "_hf_hook" in vars(module):
-            del module._hf_hook
-            vars(module).pop("forward", None)
-        for key, hook in list(module._forward_hooks.items()):
+        drop_device_hook(module)
+        for key, hook in list(forward_hooks(module).items()):
             if getattr(hook, "__name__", "").startswith("make_inputs_require_grad"):
-                del module._forward_hooks[key]
-        if hasattr(config := vars(module).get("config"), "_attn_implementation"):
-            config._attn_implementation = config._experts_implementation = "eager"
+                del forward_hooks(module)[key]
+        if is_config(config := vars(module).get("config")):
+            use_eager_kernels(config)
     return model.eval()
 
 
@@ -146,7 +146,7 @@ def bind_inputs(model: nn.Module, inputs: Any) -> tuple[dict[str, torch.Tensor],
         if hasattr(value, "__array__") and hasattr(value, "__len__")
     }
     constants = {name: value for name, value in named.items() if name not in tensors}
-    if not tensors or any(map(torch.is_tensor, torch.utils._pytree.tree_leaves(constants))):
+    if not tensors or any(map(torch.is_tensor, pytree.tree_leaves(constants))):
         raise InputError(
             "The example inputs must hold a tensor, and each tensor must be an argument of its "
             "own. Wrap the model in a module whose forward takes them so."

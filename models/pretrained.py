@@ -17,6 +17,13 @@ from lora_graph.models import tasks
 from lora_graph.models.folders import Folder
 from lora_graph.models.saved import Saved
 from lora_graph.phrases import some, summary
+from lora_graph.private.torch import own_buffers
+from lora_graph.private.transformers import (
+    decode_special_floats,
+    drop_expected_keys,
+    materialise,
+    use_eager_kernels,
+)
 from lora_graph.weights.bitsandbytes import join_four_bit, require_bitsandbytes
 from lora_graph.weights.checkpoint import stored_tensors
 from lora_graph.weights.lazy import Lazy, fill_meta_parameters
@@ -52,7 +59,7 @@ def _read_config(folder: Folder, settings: dict[str, Any]) -> Any:
     if model_type == "mistral" and "layer_types" in settings:  # as AutoConfig reads it
         model_type = "ministral"
     cls = transformers.CONFIG_MAPPING[model_type]
-    used = cls._decode_special_floats(settings) | {"model_type": model_type}
+    used = decode_special_floats(cls, settings) | {"model_type": model_type}
     used.pop("quantization_config", None)
     with _refusing(f"{folder.path / 'config.json'} is not valid"):
         return cls.from_dict(used, name_or_path=folder.name)
@@ -63,7 +70,7 @@ def _load(cls: Any, config: Any, folder: Folder, files: list[str]) -> tuple[Any,
     tensors = stored_tensors(map(folder.fetch, files))
     state = {key: Lazy(recipe) for key, recipe in join_four_bit(tensors).items()}
     config.dtype = torch.float32
-    config._attn_implementation = config._experts_implementation = "eager"
+    use_eager_kernels(config)
     with (
         _refusing(f"transformers cannot build a model from {folder.path / 'config.json'}"),
         ContextManagers(cls.get_init_context(torch.float32, False, False, None, config)),
@@ -94,9 +101,9 @@ def _complete(model: Any, report: Any) -> None:
     """Tie weights, and compute the buffers and fixed tables that checkpoints leave out."""
     model.tie_weights(missing_keys=report.missing_keys, recompute_mapping=False)
     absent = set(report.missing_keys)
-    model._adjust_missing_and_unexpected_keys(report)
+    drop_expected_keys(model, report)
     computed = absent - (report.missing_keys & dict(model.named_parameters()).keys())
-    model._move_missing_keys_from_meta_to_device(computed, None, None, None)
+    materialise(model, computed)
     optional_pooler = "add_pooling_layer" in inspect.signature(type(model.base_model)).parameters
     if optional_pooler and model.base_model is model and "pooler.dense.weight" in absent:
         model.pooler = None
@@ -104,9 +111,9 @@ def _complete(model: Any, report: Any) -> None:
     model.initialize_weights()
     fill_meta_parameters(model)
     for module in model.modules():
-        for name, buffer in module._buffers.items():
+        for name, buffer in own_buffers(module).items():
             if isinstance(buffer, Lazy):
-                module._buffers[name] = read(buffer.recipe)
+                own_buffers(module)[name] = read(buffer.recipe)
 
 
 @contextmanager

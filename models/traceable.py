@@ -15,6 +15,8 @@ from lora_graph.graph import ops
 from lora_graph.graph.program import facts
 from lora_graph.graph.trace import trace_module
 from lora_graph.models.source import Source
+from lora_graph.private.torch import check
+from lora_graph.private.transformers import use_interfaces
 
 
 def trace_source(source: Source, axes: Mapping[str, Sequence[int]] | None = None) -> fx.GraphModule:
@@ -37,8 +39,7 @@ def _use_our_interfaces(source: Source) -> None:
     masks = interfaces.UNPADDED if source.causal_lm else interfaces.PADDED
     for module in source.module.modules():
         if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
-            config._attn_implementation_internal = masks
-            config._experts_implementation_internal = interfaces.EXPERTS
+            use_interfaces(config, masks, interfaces.EXPERTS)
             config.use_cache = False
 
 
@@ -48,7 +49,7 @@ def _plain_call(source: Source) -> Callable[..., Any]:
         first = next(iter(tensors.values()))
         for name in source.defaults:
             for size, expected in zip(tensors[name].shape, first.shape, strict=False):
-                torch._check(size == expected)
+                check(size == expected)
         return source.module(**tensors, **source.constants)
 
     return call

@@ -4,8 +4,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._decomp import decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from lora_graph.errors import InputError
@@ -15,6 +13,7 @@ from lora_graph.graph.builder import all_arguments, signature
 from lora_graph.graph.kinds import mutates, packet
 from lora_graph.graph.ops import BODIES
 from lora_graph.graph.program import Facts, recipe_of
+from lora_graph.private.torch import decomposition_table, enable_python_dispatcher
 
 _DEEPEST = 8  # decompositions within decompositions
 

@@ -1,7 +1,7 @@
 """Translates an ATen op with torch's own onnxscript functions.
 
-This is the one file that leans on torch's private exporter. The public route redoes the whole
-graph's decompositions and shapes, and takes ten times as long.
+It leans on torch's private exporter: the public route redoes the whole graph's decompositions and
+shapes, and takes ten times as long.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,12 +16,18 @@ import torch
 from onnx_ir.passes.common import InlinePass
 from onnxscript.function_libs.torch_lib import ops, registration  # noqa: F401  (fills the registry)
 from torch import fx
-from torch.onnx._internal.exporter import _building, _core, _tensors
-from torch.onnx._internal.exporter._torchlib import _torchlib_registry
-from torch.onnx._internal.fx.passes.type_promotion import TypePromotionTable
 
 from lora_graph.export.lowering.emitter import OPSETS, Emitter, onnx_dtype
 from lora_graph.onnx_names import rename
+from lora_graph.private.torch import (
+    OpOverload,
+    OpRecorder,
+    SymbolicTensor,
+    TypePromotionTable,
+    get_torchlib_ops,
+    set_shape_type,
+    torch_dtype_to_onnx_dtype,
+)
 
 _OPSET = onnxscript.values.Opset("", OPSETS[""])
 _promotions = cache(TypePromotionTable)
@@ -68,7 +74,7 @@ def translate(node: fx.Node) -> Translation | None:
     inputs = [_symbolic(f"input_{index}", value) for index, value in enumerate(values)]
     remaining = iter(inputs)
     args, kwargs = fx.map_arg((node.args, node.kwargs), lambda _: next(remaining))
-    recorder = _building.OpRecorder(_OPSET, {})
+    recorder = OpRecorder(_OPSET, {})
     try:
         with onnxscript.evaluator.default_as(recorder):
             args, kwargs = _promote(node, list(args), dict(kwargs))
@@ -83,11 +89,11 @@ def translate(node: fx.Node) -> Translation | None:
 
 
 def _function(op: Any, is_complex: bool) -> Callable[..., Any] | None:
-    for entry in _torchlib_registry.get_torchlib_ops():
+    for entry in get_torchlib_ops():
         usable = entry.opset_introduced <= OPSETS[""] and entry.is_complex == is_complex
         if entry.fx_target == op and usable:
             return entry.onnx_function
-    name = op.name() if isinstance(op, torch._ops.OpOverload) else f"{op.__module__}::{op.__name__}"
+    name = op.name() if isinstance(op, OpOverload) else f"{op.__module__}::{op.__name__}"
     if name not in registration.default_registry:
         return None
     entry = registration.default_registry[name]
@@ -99,8 +105,8 @@ def _is_complex(value: Any) -> bool:
 
 
 def _symbolic(name: str, value: Any) -> Any:
-    tensor = _tensors.SymbolicTensor(_OPSET, name=name)
-    _core._set_shape_type(tensor, value, complex_to_float=True)
+    tensor = SymbolicTensor(_OPSET, name=name)
+    set_shape_type(tensor, value, complex_to_float=True)
     return tensor
 
 
@@ -137,7 +143,7 @@ def _plain(argument: Any) -> Any:
     if isinstance(argument, list | tuple):
         return [_plain(item) for item in argument]
     if isinstance(argument, torch.dtype):
-        return _core.torch_dtype_to_onnx_dtype(argument)
+        return torch_dtype_to_onnx_dtype(argument)
     if isinstance(argument, torch.device | torch.memory_format | torch.layout):
         return str(argument)
     return argument

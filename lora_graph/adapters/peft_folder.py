@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from peft import LoraConfig, LoraModel, set_peft_model_state_dict
+from peft import LoraConfig, set_peft_model_state_dict
 from peft.peft_model import CLASSIFIER_MODULE_NAMES
 from peft.tuners.lora import layer as lora
 from peft.tuners.trainable_tokens import TrainableTokensLayer
@@ -14,6 +14,12 @@ from lora_graph.adapters.renaming import follow_renames
 from lora_graph.adapters.resizing import cover_added_tokens, fit_tables
 from lora_graph.errors import InputError
 from lora_graph.phrases import some, summary
+from lora_graph.private.peft import (
+    PlainInjector,
+    cancel_kasa_truncation,
+    note_missing_version,
+    trained_biases,
+)
 from lora_graph.weights.bitsandbytes import FourBit
 from lora_graph.weights.decomposed import Method, removal
 from lora_graph.weights.lazy import Lazy, Missing, fill_meta_parameters, replace_parameters
@@ -75,24 +81,14 @@ def _config(options: dict[str, Any]) -> LoraConfig:
     used["init_lora_weights"] = False
     version = options.get("peft_version")
     config = LoraConfig(**used, peft_version=version, inference_mode=True)
-    config._peft_version_missing = version is None
+    note_missing_version(config, version is None)
     return config
-
-
-class _Injector(LoraModel):
-    @staticmethod
-    def _create_new_module(config: LoraConfig, name: str, target: nn.Module, **options: Any) -> Any:
-        """Our layers are all plain, and PEFT's search for others would import bitsandbytes."""
-        layer = lora.dispatch_default(target, name, config=config, **options)
-        if layer is None:
-            raise ValueError(f"{options['target_name']} is a {type(target).__name__}")
-        return layer
 
 
 def _inject(model: nn.Module, config: LoraConfig) -> None:
     if hasattr(model, "peft_config"):
         raise InputError("The model has a PEFT adapter already. Pass its base, or no adapter.")
-    _Injector(model, config, NAME, low_cpu_mem_usage=True)
+    PlainInjector(model, config, NAME, low_cpu_mem_usage=True)
     fill_meta_parameters(model)
 
 
@@ -109,7 +105,7 @@ def _assign(model: nn.Module, config: LoraConfig, state: dict[str, Lazy], adapte
     parameters: dict[str, Any] = dict(model.named_parameters())
     missing = [p for p in parameters if ".lora_" in p and isinstance(parameters[p].recipe, Missing)]
     saved = {tensor.recipe for tensor in state.values()}
-    for path, bias in LoraModel._get_learnable_bias_state_dict(model, parameters, config).items():
+    for path, bias in trained_biases(model, parameters, config).items():
         if bias.recipe not in saved and ".original_module." not in path:
             missing.append(path)
     if unexpected or missing:
@@ -159,4 +155,4 @@ def _leave_residuals(model: nn.Module, method: Method, adapter: str) -> None:
             weight.recipe, method, layer.r[NAME], layer.scaling[NAME], layer.fan_in_fan_out
         )
         weight.recipe = Folded(weight.recipe, update)
-        getattr(layer, "_lora_kasa_truncation_deferred", set()).clear()
+        cancel_kasa_truncation(layer)

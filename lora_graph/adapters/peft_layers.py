@@ -13,6 +13,8 @@ from torch import nn
 
 from lora_graph.adapters.peft_options import MERGE, check_layers
 from lora_graph.errors import InputError
+from lora_graph.private.peft import set_disabled
+from lora_graph.private.transformers import forget_adapter
 from lora_graph.weights.lazy import lazy_parameter, recipe_of, replace_parameters
 from lora_graph.weights.read import read
 from lora_graph.weights.recipes import Update, folded
@@ -41,8 +43,8 @@ def unwrap(model: nn.Module) -> tuple[nn.Module, OwnedUpdates]:
             plain = copies[id(layer)] = copy.deepcopy(layer.base_layer, copies)
             _read_layer(layer, path, plain, updates)
     module = copy.deepcopy(model, copies)
-    for name in ("peft_config", "_hf_peft_config_loaded"):
-        vars(module).pop(name, None)
+    vars(module).pop("peft_config", None)
+    forget_adapter(module)
     for layer in model.modules():
         if isinstance(layer, lora.MultiheadAttention):
             # It merges and unmerges in place as it runs, so it needs values of its own.
@@ -61,11 +63,11 @@ def disabled(model: nn.Module) -> Iterator[None]:
     ]
     try:
         for layer in layers:
-            layer._disable_adapters = True
+            set_disabled(layer, True)
         yield
     finally:
         for layer in layers:
-            layer._disable_adapters = False
+            set_disabled(layer, False)
 
 
 def check_configs(model: nn.Module) -> None:

@@ -10,8 +10,6 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 
 from lora_graph.errors import InputError
@@ -25,6 +23,7 @@ from lora_graph.graph.program import (
     recipe_of,
     shape_of,
 )
+from lora_graph.private.torch import ConstantSource, enable_python_dispatcher, schema_of
 from lora_graph.weights.recipes import Recipe
 
 aten = torch.ops.aten
@@ -226,5 +225,5 @@ def all_arguments(op: Any, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dic
 
 @cache
 def _positional(op: Any) -> tuple[tuple[str, Any], ...]:
-    arguments = op._schema.arguments if hasattr(op, "_schema") else ()
+    arguments = schema.arguments if (schema := schema_of(op)) else ()
     return tuple((arg.name, arg.default_value) for arg in arguments if not arg.kwarg_only)

@@ -12,15 +12,14 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, fx, nn
-from torch._dynamo import config as dynamo_config
 from torch.export import Dim, ExportedProgram
-from torch.utils import _pytree as pytree
 
 from lora_graph.errors import InputError
 from lora_graph.graph.axes import size_limits
 from lora_graph.graph.kinds import mutates
 from lora_graph.graph.repeats import tracing_each_kind_once
 from lora_graph.graph.scopes import noting_scopes
+from lora_graph.private.torch import dynamo_config, pytree
 
 ROOT = "model"  # the traced module's path inside the exported program
 

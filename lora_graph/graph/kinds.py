@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from lora_graph.graph.program import args, shape_of
+from lora_graph.private.torch import OpOverload, overload_of, schema_of
 
 aten = torch.ops.aten
 
@@ -38,7 +39,7 @@ _ALONG_DIM = {
 
 def op_of(target: Any) -> Any:
     """What a node calls, given an op or the function that `torch.library.custom_op` made of one."""
-    return target._opoverload if isinstance(target, torch.library.CustomOpDef) else target
+    return overload_of(target) if isinstance(target, torch.library.CustomOpDef) else target
 
 
 def packet(node: fx.Node) -> Any:
@@ -49,7 +50,7 @@ def packet(node: fx.Node) -> Any:
 def mutates(module: Any) -> bool:
     """Whether any op of a GraphModule writes to a tensor."""
     targets = {node.target for node in module.graph.nodes} - {aten.detach_.default}
-    return any(isinstance(op, torch._ops.OpOverload) and op._schema.is_mutable for op in targets)
+    return any(isinstance(op, OpOverload) and schema_of(op).is_mutable for op in targets)
 
 
 def is_pointwise(node: fx.Node) -> bool:
@@ -58,7 +59,7 @@ def is_pointwise(node: fx.Node) -> bool:
 
 @cache
 def _is_pointwise(op: Any) -> bool:
-    if not isinstance(op, torch._ops.OpOverload) or op is aten.where.default:
+    if not isinstance(op, OpOverload) or op is aten.where.default:
         return False
     return torch.Tag.pointwise in op.tags or op.overloadpacket in _POINTWISE
 
@@ -76,7 +77,7 @@ def mixed_dims(node: fx.Node) -> list[int] | None:
         return list(range(ndim - len(args(node)[1]), ndim))
     if op is aten.constant_pad_nd:
         return sorted({ndim - 1 - index // 2 for index, pad in enumerate(args(node)[1]) if pad})
-    names = [argument.name for argument in node.target._schema.arguments]  # type: ignore[union-attr]
+    names = [argument.name for argument in schema_of(node.target).arguments]
     named: dict[str, Any] = dict(zip(names, node.args, strict=False)) | node.kwargs
     dims = named.get("dim", named.get("dims"))
     if isinstance(dims, int):

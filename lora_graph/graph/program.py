@@ -12,13 +12,12 @@ from typing import Any, TypeAlias
 import sympy
 import torch
 from torch import fx, nn
-from torch._subclasses import FakeTensorMode
-from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from lora_graph.errors import InputError
 from lora_graph.layout import VocabLayout
 from lora_graph.manifest.bundle import Precision, Replicated
 from lora_graph.manifest.graphs import Decoder
+from lora_graph.private.torch import FakeTensorMode, LazyGraphModule
 from lora_graph.weights.read import read
 from lora_graph.weights.recipes import Recipe
 
@@ -63,7 +62,7 @@ class Facts:
 
 def new_program(graph: fx.Graph, known: Facts, root: nn.Module | None = None) -> fx.GraphModule:
     # Generating the module's code after each pass would cost more than the passes do.
-    program = _LazyGraphModule(root or nn.Module(), graph, "Program")
+    program = LazyGraphModule(root or nn.Module(), graph, "Program")
     program.meta["facts"] = known
     return program
 
@@ -153,9 +152,9 @@ def shape_of(node: fx.Node) -> tuple[Any, ...]:
     """Sizes as ints or sympy expressions, which compare without adding a guard."""
     value = node.meta["val"]
     # Many nodes share one fake tensor, and reading symbolic sizes is slow.
-    if "_dims" not in value.__dict__:
-        value._dims = tuple(map(dim_of, value.shape))
-    return value._dims
+    if "lora_graph_dims" not in value.__dict__:
+        value.lora_graph_dims = tuple(map(dim_of, value.shape))
+    return value.lora_graph_dims
 
 
 def dtype_of(node: fx.Node) -> torch.dtype:

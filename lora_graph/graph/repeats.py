@@ -14,15 +14,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._export.utils import _compiling_state_context
-from torch._subclasses import FakeTensor, FakeTensorMode
-from torch.utils import _pytree as pytree
-from torch.utils._mode_utils import no_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from lora_graph.graph.builder import signature
 from lora_graph.graph.ops import define
 from lora_graph.graph.scopes import intercepting
+from lora_graph.private.torch import (
+    FakeTensor,
+    FakeTensorMode,
+    TorchDispatchMode,
+    compiling_state_context,
+    disable_current_modes,
+    no_dispatch,
+    own_buffers,
+    pytree,
+    schema_of,
+    version_of,
+)
 
 
 def _clones(tensors: list[Tensor]) -> list[Tensor]:
@@ -90,7 +97,7 @@ def _kinds(module: nn.Module, blocks: dict[str, nn.Module], run: Any) -> dict[st
         with (
             _restoring(module),
             intercepting(blocks, log.forward),
-            _compiling_state_context(),
+            compiling_state_context(),
             FakeTensorMode(allow_non_fake_inputs=True),
             log,
         ):
@@ -106,7 +113,7 @@ def _kinds(module: nn.Module, blocks: dict[str, nn.Module], run: Any) -> dict[st
 @contextmanager
 def _restoring(module: nn.Module) -> Iterator[None]:
     """Forget any fake tensor that forward stores on a module."""
-    stores = [store for part in module.modules() for store in (vars(part), part._buffers)]
+    stores = [store for part in module.modules() for store in (vars(part), own_buffers(part))]
     saved = [dict(store) for store in stores]
     try:
         yield
@@ -145,9 +152,9 @@ class _CallLog(TorchDispatchMode):
         if outer := self.current:
             outer.self_contained = False
         self.calls[path] = self.current = call
-        versions = [tensor._version for tensor in tensors]
+        versions = [version_of(tensor) for tensor in tensors]
         result = original(*args, **kwargs)
-        call.self_contained &= versions == [tensor._version for tensor in tensors]
+        call.self_contained &= versions == [version_of(tensor) for tensor in tensors]
         leaves, structure = pytree.tree_flatten(result)
         call.entries.append((str(structure), self._describe(call, leaves)))
         for leaf in leaves:
@@ -163,7 +170,7 @@ class _CallLog(TorchDispatchMode):
         self._check_for_leaks(leaves)
         if call := self.current:
             if op is torch.ops.aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
-                with _disable_current_modes():
+                with disable_current_modes():
                     leaves = [repr(args[0].tolist()), args[0].dtype]  # a literal torch.tensor
             call.entries.append((op, self._describe(call, leaves)))
             for index, tensor in enumerate(_tensors(result)):
@@ -183,7 +190,7 @@ class _CallLog(TorchDispatchMode):
             if (
                 isinstance(result, FakeTensor)
                 and result.constant is None
-                and not op._schema.is_mutable
+                and not schema_of(op).is_mutable
             ):
                 self.results[key] = result
             return result

@@ -17,6 +17,7 @@ from lora_graph.graph.capture import ROOT, capture
 from lora_graph.graph.program import Facts, args, new_program, tidy
 from lora_graph.graph.repeats import enter_block, leave_block, repeat_block
 from lora_graph.graph.scopes import scopes_of
+from lora_graph.private.torch import HigherOrderOperator
 from lora_graph.weights.recipes import Parameter, Recipe, Update, Values
 
 higher_order = torch.ops.higher_order
@@ -130,7 +131,7 @@ class _Flattener:
             return arguments[0]
         if node.target is repeat_block:
             return self._repeat(*arguments[1:])
-        if isinstance(node.target, torch._ops.HigherOrderOperator):
+        if isinstance(node.target, HigherOrderOperator):
             raise InputError(
                 f"{scopes[-1] or 'The model'} uses torch's {node.target.name()}, and control flow "
                 "cannot be split. Write that step with torch.where or other tensor ops."

@@ -16,6 +16,7 @@ from lora_graph.nn.parallel import (
 )
 from lora_graph.nn.slices import Group, Slice
 from lora_graph.nn.vocab import VocabTable, require_ids
+from lora_graph.private.torch import zero_padding_row
 
 
 class VocabParallelEmbedding(VocabTable, nn.Embedding):
@@ -42,7 +43,7 @@ class VocabParallelEmbedding(VocabTable, nn.Embedding):
         self.vocab_size = self._require_vocab_size(vocab_size)
         if padding_idx is not None:
             self.padding_idx = padding_idx % self.vocab_size
-            self._fill_padding_idx_with_zero()
+            zero_padding_row(self)
 
     @classmethod
     def wrap(cls, embedding: Any, **options: Any) -> Self:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.dropout import _DropoutNd
 
 from lora_graph.layout import VocabLayout
 from lora_graph.nn.head import VocabParallelHead
@@ -15,6 +14,7 @@ from lora_graph.nn.lora import LoRALinear
 from lora_graph.nn.parallel import ModuleT, cut, held_slice, split_dims
 from lora_graph.nn.slices import Group, Slice, locate
 from lora_graph.nn.vocab import VocabTable, adopt_vocabulary
+from lora_graph.private.torch import DropoutNd
 
 
 def shard(model: ModuleT, group: Group = None, *, layout: VocabLayout | None = None) -> ModuleT:
@@ -83,11 +83,11 @@ def _share_randomness(model: nn.Module, ranks: Slice) -> None:
     ours = {m.dropout for m in model.modules() if isinstance(m, VocabParallelHead)}
     ours |= {m.dropout for m in model.modules() if isinstance(m, LoRALinear) and held_slice(m)}
     for module in model.modules():
-        if isinstance(module, _DropoutNd) and module not in ours:
+        if isinstance(module, DropoutNd) and module not in ours:
             module.register_forward_pre_hook(partial(_before_dropout, ranks), with_kwargs=True)
 
 
-def _before_dropout(ranks: Slice, dropout: _DropoutNd, args: tuple, kwargs: dict) -> None:
+def _before_dropout(ranks: Slice, dropout: DropoutNd, args: tuple, kwargs: dict) -> None:
     if dropout.training and dropout.p:
         x = args[0] if args else kwargs["input"]
         ranks.share_random_state(x.device)

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from lora_graph.private.torch import TorchDispatchMode
 from lora_graph.verify.limits import ROUTER_NOISE
 from lora_graph.weights.lazy import Lazy
 

@@ -8,12 +8,19 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import _TYPES
 
 from lora_graph.errors import InputError
+from lora_graph.private.torch import checkpoint_offset
 from lora_graph.weights.recipes import Recipe, Stored, Values
 
-_DTYPES: dict[str, Any] = _TYPES
+_DTYPES = {
+    "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
+    "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8,
+    "U64": torch.uint64, "U32": torch.uint32, "U16": torch.uint16, "U8": torch.uint8,
+    "F8_E4M3": torch.float8_e4m3fn, "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2, "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu, "BOOL": torch.bool, "C64": torch.complex64,
+}  # fmt: skip
 
 
 def stored_tensors(files: Iterable[Path]) -> dict[str, Recipe]:
@@ -60,6 +67,6 @@ def _pickled(file: Path) -> dict[str, Recipe]:
 def _located(file: Path, tensor: Any) -> Recipe:
     if not tensor.is_meta:
         return Values(tensor)
-    start = tensor.untyped_storage()._checkpoint_offset
+    start = checkpoint_offset(tensor)
     offset = start + tensor.storage_offset() * tensor.itemsize
     return Stored(file, offset, tuple(tensor.shape), tensor.dtype)

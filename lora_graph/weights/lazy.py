@@ -14,9 +14,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lora_graph.errors import InputError
+from lora_graph.private.torch import (
+    DisableTorchFunctionSubclass,
+    make_wrapper_subclass,
+    own_parameters,
+    pytree,
+    schema_of,
+)
 from lora_graph.weights.read import Block, blocks, read, read_block, read_rows, sharing
 from lora_graph.weights.recipes import (
     Concat,
@@ -56,7 +62,7 @@ class Lazy(torch.Tensor):
     def __new__(cls, recipe: Recipe) -> "Lazy":
         # A view of an ordinary tensor must not be an inference tensor.
         with torch.inference_mode(False):
-            lazy = torch.Tensor._make_wrapper_subclass(cls, recipe.shape, dtype=recipe.dtype)
+            lazy = make_wrapper_subclass(cls, recipe.shape, dtype=recipe.dtype)
         lazy.recipe = recipe
         return lazy
 
@@ -70,7 +76,7 @@ class Lazy(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             return (_linear if op is F.linear else op)(*args, **(kwargs or {}))
 
     @classmethod
@@ -81,14 +87,16 @@ class Lazy(torch.Tensor):
                 result = Lazy(result)
                 result.view_of = (op, args) if op.is_view else None
             return result
-        if op._schema.is_mutable and isinstance(args[0], Lazy):
+        if schema_of(op).is_mutable and isinstance(args[0], Lazy):
             op(_writable(args[0]), *args[1:], **kwargs)
             return args[0]
         if op in _NEED_NO_VALUES:
             return op(torch.empty(args[0].shape, dtype=args[0].dtype), *args[1:], **kwargs)
-        if any(isinstance(x, torch.Tensor) and x.is_meta for x in tree_leaves(args)):
-            return op(*tree_map_only(Lazy, lambda lazy: _cast(lazy, device=_META), args), **kwargs)
-        args, kwargs = tree_map_only(Lazy, lambda lazy: read(lazy.recipe), (args, kwargs))
+        if any(isinstance(x, torch.Tensor) and x.is_meta for x in pytree.tree_leaves(args)):
+            return op(
+                *pytree.tree_map_only(Lazy, lambda lazy: _cast(lazy, device=_META), args), **kwargs
+            )
+        args, kwargs = pytree.tree_map_only(Lazy, lambda lazy: read(lazy.recipe), (args, kwargs))
         return op(*args, **kwargs)
 
 
@@ -107,7 +115,7 @@ def recipe_of(tensor: torch.Tensor) -> Recipe:
 def replace_parameters(module: nn.Module, change: Callable[[str, Any], Any]) -> None:
     """Set each parameter to `change(path, parameter)`."""
     for prefix, owner in list(module.named_modules()):
-        for name, parameter in list(owner._parameters.items()):
+        for name, parameter in list(own_parameters(owner).items()):
             if parameter is None:
                 continue
             changed = change(f"{prefix}.{name}".removeprefix("."), parameter)
