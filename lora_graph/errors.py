@@ -13,6 +13,10 @@ class InputError(LoraGraphError, ValueError):
     exit_status = 2
 
 
+class PassError(InputError):
+    """A pass crashed. The message names it, and `__cause__` is what it raised."""
+
+
 class VerificationError(LoraGraphError):
     """A bundle does not compute what its model computes."""
 

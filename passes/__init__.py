@@ -9,6 +9,7 @@ from lora_graph.graph.program import calls, facts, name_of, rank_programs, recip
 from lora_graph.passes.add_state import add_state
 from lora_graph.passes.bound_inputs import bound_inputs
 from lora_graph.passes.canonicalise import canonicalise
+from lora_graph.passes.declining import declined
 from lora_graph.passes.expand_einsum import expand_einsum
 from lora_graph.passes.fold_adapters import fold_adapters
 from lora_graph.passes.fold_constants import fold_constants
@@ -27,12 +28,14 @@ from lora_graph.passes.sharding.rules import elementwise, keeping_whole
 from lora_graph.passes.sharding.units import sharding_rule
 from lora_graph.passes.simplify import simplify
 from lora_graph.passes.split import split
+from lora_graph.passes.state.step import state_rule
 
 __all__ = [
     "PASSES",
     "Builder",
     "Pass",
     "calls",
+    "declined",
     "elementwise",
     "facts",
     "keeping_whole",
@@ -41,6 +44,7 @@ __all__ = [
     "recipe_of",
     "shape_of",
     "sharding_rule",
+    "state_rule",
     "tidy",
 ]
 

@@ -1,6 +1,6 @@
 """Notes which inputs index a table, so that the runtime can refuse what lies outside it.
 
-Expects a canonical program with its constants folded. Changes no op. Leaves `meta["bound"]` on
+Expects a canonical program with its constants folded. Changes no op. Leaves `meta.BOUND` on
 each input of ids, and a greatest size for each axis whose positions are looked up.
 """
 
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from lora_graph.graph import ops
+from lora_graph.graph import meta, ops
 from lora_graph.graph.program import args, calls, facts, shape_of, unpack
 
 aten = torch.ops.aten
@@ -24,7 +24,7 @@ def bound_inputs(program: fx.GraphModule) -> fx.GraphModule:
         if not isinstance(rows, int):
             continue
         if source.op == "placeholder" and not offset:
-            source.meta["bound"] = min(rows, source.meta.get("bound", rows))
+            source.meta[meta.BOUND] = min(rows, source.meta.get(meta.BOUND, rows))
         elif _counts_up(source) and (axis := known.axes.get(shape_of(source)[-1])):
             known.max_sizes[axis] = min(rows - offset, known.max_sizes.get(axis, rows))
     return program

@@ -7,7 +7,7 @@
     addmm, or matmul by a weight   ->  linear
     dropout, clone, a cast to the same dtype, an assertion  ->  nothing
 
-Expects a traced program. Leaves each parallel layer's hint in its product's `meta["hint"]`.
+Expects a traced program. Leaves each parallel layer's hint in its product's `meta.HINT`.
 """
 
 import operator
@@ -18,7 +18,7 @@ import torch
 from torch import fx
 
 from lora_graph.errors import InputError
-from lora_graph.graph import ops
+from lora_graph.graph import meta, ops
 from lora_graph.graph.builder import Builder, is_buildable
 from lora_graph.graph.constants import constant_nodes
 from lora_graph.graph.kinds import packet
@@ -84,7 +84,7 @@ def _respell(build: Builder, node: fx.Node) -> Any:
             "can match it. Turn that step off when `self.training` is false."
         )
     if node.target is ops.hint:
-        x.meta["hint"] = rest[0]
+        x.meta[meta.HINT] = rest[0]
         return x
     if op in _CASTS:
         return build.cast(x, dtype_of(node))

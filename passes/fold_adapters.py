@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from torch import fx
 
-from lora_graph.graph import ops
+from lora_graph.graph import meta, ops
 from lora_graph.graph.builder import Builder
 from lora_graph.graph.constants import as_recipe, constant_name
 from lora_graph.graph.program import args, calls, facts, recipe_of, tidy
@@ -26,7 +26,7 @@ def fold_adapters(program: fx.GraphModule) -> fx.GraphModule:
             as_recipe(left), as_recipe(right), scale, magnitude and as_recipe(magnitude)
         )
         recipe: Recipe = Folded(base, update)
-        if node.meta.get("from_adapter") and isinstance(base, Parameter):
+        if node.meta.get(meta.FROM_ADAPTER) and isinstance(base, Parameter):
             # Inside the parameter, where refit can swap it for another adapter's.
             recipe = replace(base, source=Folded(base.source, update))
         build = Builder(node)

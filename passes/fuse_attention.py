@@ -10,9 +10,10 @@ import operator
 import torch
 from torch import fx
 
-from lora_graph.graph import ops
+from lora_graph.graph import meta, ops
 from lora_graph.graph.builder import Builder
 from lora_graph.graph.program import args, calls, rank_programs, shape_of, tidy, unpack
+from lora_graph.passes.declining import declined
 
 aten = torch.ops.aten
 
@@ -21,7 +22,7 @@ _HEAD_SIZE_STEP = 16  # with rotary inside, GroupQueryAttention takes multiples 
 
 def fuse_attention(program: fx.GraphModule) -> fx.GraphModule:
     for part in rank_programs(program):
-        positions = next((node for node in part.graph.nodes if "positions" in node.meta), None)
+        positions = next((node for node in part.graph.nodes if meta.POSITIONS in node.meta), None)
         tables: dict[fx.Node, fx.Node] = {}
         for node in calls(part, ops.cached_attention):
             if positions:
@@ -35,8 +36,11 @@ def _take_in_rotary(node: fx.Node, positions: fx.Node, tables: dict[fx.Node, fx.
     size = shape_of(keys)[3]
     match unpack(q), unpack(k):
         case (ops.rotary, q, cos, sin), (ops.rotary, k, *same) if same == [cos, sin]:
-            fits = size == 2 * shape_of(cos)[2] and size % _HEAD_SIZE_STEP == 0
-            if fits and _follows_from(cos, positions) and _follows_from(sin, positions):
+            if size != 2 * shape_of(cos)[2] or size % _HEAD_SIZE_STEP:
+                declined(node, "fused rotary", f"the kernel does not turn heads of {size} values")
+            elif not (_follows_from(cos, positions) and _follows_from(sin, positions)):
+                declined(node, "fused rotary", "its angles depend on more than positions")
+            else:
                 for angles in (cos, sin):
                     if angles not in tables:
                         tables[angles] = Builder(node).call(

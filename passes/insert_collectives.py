@@ -10,7 +10,7 @@ Expects a placed program. Leaves every op with inputs that lie as it needs them.
 import torch
 from torch import fx
 
-from lora_graph.graph import ops
+from lora_graph.graph import meta, ops
 from lora_graph.graph.builder import Builder
 from lora_graph.graph.placements import Partial, Placement, Replicate, Split
 from lora_graph.graph.program import args, require, tidy
@@ -19,13 +19,13 @@ aten = torch.ops.aten
 
 
 def insert_collectives(program: fx.GraphModule) -> fx.GraphModule:
-    require(program, "needs", by="place", then="insert_collectives")
+    require(program, meta.NEEDS, by="place", then="insert_collectives")
     whole: dict[fx.Node, fx.Node] = {}
     shares: dict[tuple[fx.Node, Placement], fx.Node] = {}
     for node in list(program.graph.nodes):
         build = Builder(node)
-        for x, needed in node.meta.pop("needs").items():
-            if x not in node.all_input_nodes or x.meta["placement"] == needed:
+        for x, needed in node.meta.pop(meta.NEEDS).items():
+            if x not in node.all_input_nodes or x.meta[meta.PLACEMENT] == needed:
                 continue
             if x not in whole:
                 whole[x] = _make_whole(build, x)
@@ -36,12 +36,12 @@ def insert_collectives(program: fx.GraphModule) -> fx.GraphModule:
                 new = shares[new, needed]
             node.replace_input_with(x, new)
     for node in program.graph.nodes:
-        node.meta["settled"] = True
+        node.meta[meta.SETTLED] = True
     return tidy(program)
 
 
 def _make_whole(build: Builder, x: fx.Node) -> fx.Node:
-    match x.meta["placement"]:
+    match x.meta[meta.PLACEMENT]:
         case Partial():
             build.module = _summed_module(x)
             total = _placed(build.call(ops.all_reduce, x))
@@ -51,7 +51,7 @@ def _make_whole(build: Builder, x: fx.Node) -> fx.Node:
                 return _placed(build.call(aten.add.Tensor, total, bias))
             return total
         case Split(dim=dim):
-            build.module = x.meta["module"]
+            build.module = x.meta[meta.MODULE]
             return _placed(build.call(ops.all_gather, x, dim, 1))
     return x
 
@@ -59,9 +59,9 @@ def _make_whole(build: Builder, x: fx.Node) -> fx.Node:
 def _summed_module(x: fx.Node) -> str:
     while x.target is aten.reshape.default:
         x = x.all_input_nodes[0]
-    return x.meta["module"]
+    return x.meta[meta.MODULE]
 
 
 def _placed(node: fx.Node, placement: Placement | None = None) -> fx.Node:
-    node.meta["placement"] = placement or Replicate()
+    node.meta[meta.PLACEMENT] = placement or Replicate()
     return node

@@ -9,6 +9,7 @@ from torch import fx
 from lora_graph.graph import ops
 from lora_graph.graph.builder import Builder, is_buildable
 from lora_graph.graph.program import args, calls, dtype_of, shape_of, tidy, unpack
+from lora_graph.passes.declining import declined
 
 aten = torch.ops.aten
 
@@ -27,11 +28,11 @@ def _replace_sdpa(node: fx.Node) -> None:
     q, k, v, mask, _, causal = args(node)
     shapes = [shape_of(x) for x in (q, k, v)]
     if not all(len(shape) == 4 and all(map(is_buildable, shape)) for shape in shapes):
-        return
+        return declined(node, "attention", "its inputs are not [batch, heads, seq, size]")
     (batch, heads, seq, size), keys, values = shapes
     static = all(isinstance(x, int) for x in (heads, size, keys[1], values[3]))
     if not static or keys[:3] != values[:3] or keys[0] != batch or heads % keys[1]:
-        return
+        return declined(node, "attention", "its heads vary in size, or are broadcast")
     build = Builder(node)
     packed = [
         build.reshape(build.permute(x, (0, 2, 1, 3)), (shape[0], shape[2], shape[1] * shape[3]))

@@ -18,6 +18,7 @@ from lora_graph.graph import ops
 from lora_graph.graph.builder import Builder
 from lora_graph.graph.constants import constant_nodes
 from lora_graph.graph.program import args, calls, shape_of, tidy, unpack
+from lora_graph.passes.declining import declined
 
 aten = torch.ops.aten
 
@@ -42,6 +43,8 @@ def match_lora(program: fx.GraphModule) -> fx.GraphModule:
             branch = _branch(Builder(node), term, constants)
             if branch and _absorb(node, total, branch, constants):
                 break
+            if branch and branch.op:
+                declined(node, "folded adapter", "no other term is a like product of its input")
     return tidy(program)
 
 

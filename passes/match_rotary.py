@@ -13,6 +13,7 @@ from lora_graph.graph import ops
 from lora_graph.graph.builder import Builder, is_buildable
 from lora_graph.graph.kinds import is_pointwise
 from lora_graph.graph.program import args, calls, dtype_of, shape_of, tidy, unpack
+from lora_graph.passes.declining import declined
 
 aten = torch.ops.aten
 
@@ -20,10 +21,9 @@ aten = torch.ops.aten
 def match_rotary(program: fx.GraphModule) -> fx.GraphModule:
     for node in calls(program, aten.add.Tensor):
         match unpack(node.args[0]), unpack(node.args[1]):
-            case (aten.mul.Tensor, x, cos), (aten.mul.Tensor, turned, sin) if (
-                _is_turned(turned, x) and _repeats_half(cos) and _repeats_half(sin)
-            ):
-                _replace(node, x, cos, sin)
+            case (aten.mul.Tensor, x, cos), (aten.mul.Tensor, turned, sin) if _is_turned(turned, x):
+                if reason := _replace(node, x, cos, sin):
+                    declined(node, "rotary", reason)
     return tidy(program)
 
 
@@ -49,19 +49,22 @@ def _repeats_half(node: Any) -> bool:
     return False
 
 
-def _replace(node: fx.Node, x: fx.Node, cos: fx.Node, sin: fx.Node) -> None:
+def _replace(node: fx.Node, x: fx.Node, cos: fx.Node, sin: fx.Node) -> str | None:
+    """Returns why not, if it cannot."""
+    if not (_repeats_half(cos) and _repeats_half(sin)):
+        return "the graph does not show that cos and sin repeat their first half"
     shape, table = shape_of(x), shape_of(cos)
     if shape != shape_of(node) or len(shape) != 4 or len(table) != 4 or table != shape_of(sin):
-        return
+        return "the heads and the angles do not have four axes each"
     heads_first = table[1] == 1 and table[2] == shape[2]
     order = (0, 2, 1, 3) if heads_first else (0, 1, 2, 3)
     batch, seq, heads, size = (shape[dim] for dim in order)
     if tuple(table[dim] for dim in order) not in ((batch, seq, 1, size), (1, seq, 1, size)):
-        return
+        return "the angles are not one set for each token"
     if node.kwargs or dtype_of(x) != torch.float32 or not isinstance(heads, int):
-        return
+        return "it is not a plain sum in fp32, over a fixed number of heads"
     if not (is_buildable(batch) and is_buildable(seq)):
-        return
+        return "the number of tokens depends on values"
     build = Builder(node)
 
     def half(angles: fx.Node) -> fx.Node:
@@ -75,3 +78,4 @@ def _replace(node: fx.Node, x: fx.Node, cos: fx.Node, sin: fx.Node) -> None:
     packed = build.reshape(build.permute(x, order), (batch, seq, heads * size))
     turned = build.call(ops.rotary, packed, half(cos), half(sin))
     build.replace(build.permute(build.reshape(turned, (batch, seq, heads, size)), order))
+    return None

@@ -1,7 +1,7 @@
 """Decides where every tensor lies.
 
-Expects a simplified program. Changes no op. Leaves on each tensor `meta["placement"]`, as its op
-makes it, and on each op `meta["needs"]`: the placement that it needs of each input.
+Expects a simplified program. Changes no op. Leaves on each tensor `meta.PLACEMENT`, as its op
+makes it, and on each op `meta.NEEDS`: the placement that it needs of each input.
 """
 
 import math
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import fx
 
+from lora_graph.graph import meta
 from lora_graph.graph.placements import Partial, Placement, Replicate, Split
 from lora_graph.graph.program import args, facts, is_tensor, name_of, recipe_of, shape_of, unpack
 from lora_graph.manifest.bundle import Replicated
@@ -30,9 +31,9 @@ def place(program: fx.GraphModule) -> fx.GraphModule:
     placer = _Placer(program, Regions(program, known.ranks, set(heads)), tables, heads)
     for node in program.graph.nodes:
         placement, needs = placer.place(node) if known.ranks > 1 else (Replicate(), {})
-        node.meta["placement"] = placement
-        node.meta["needs"] = {x: needs.get(x, Replicate()) for x in node.all_input_nodes}
-        node.meta["column"] = node in placer.regions.columns and node not in heads
+        node.meta[meta.PLACEMENT] = placement
+        node.meta[meta.NEEDS] = {x: needs.get(x, Replicate()) for x in node.all_input_nodes}
+        node.meta[meta.COLUMN] = node in placer.regions.columns and node not in heads
     if known.ranks > 1:
         known.replicated = _replicated(program, placer.regions)
     return program
@@ -51,7 +52,7 @@ class _Placer:
     def place(self, node: fx.Node) -> tuple[Placement, Needs]:
         regions = self.regions
         if node.target is aten.sym_size.int:
-            return Replicate(), {x: x.meta["placement"] for x in node.all_input_nodes}
+            return Replicate(), {x: x.meta[meta.PLACEMENT] for x in node.all_input_nodes}
         if node in self.tables and self.layout:
             return Partial(), {args(node)[0]: split_by_layout(self.layout, 0)}
         if node in regions.rows:
@@ -111,7 +112,7 @@ def _stays_partial(node: fx.Node) -> list[fx.Node]:
     """The partial inputs of an op that is linear in them, so that the sum can wait."""
 
     def is_open(x: Any) -> bool:
-        if not is_tensor(x) or x.meta["placement"] != Partial() or len(x.users) > 1:
+        if not is_tensor(x) or x.meta[meta.PLACEMENT] != Partial() or len(x.users) > 1:
             return False
         return x.target is not aten.linear.default or x.args[2] is None  # a bias follows the sum
 
@@ -136,7 +137,7 @@ def _replicated(program: fx.GraphModule, regions: Regions) -> list[Replicated]:
         if recipe is None or sum(size > 1 for size in recipe.shape) < 2:
             continue
         for user in node.users:
-            if user.meta["needs"][node] == Replicate():
+            if user.meta[meta.NEEDS][node] == Replicate():
                 size = math.prod(recipe.shape) * recipe.dtype.itemsize
                 found[name_of(node)] = Replicated(
                     name=name_of(node), size=size, reason=_why(user, regions)

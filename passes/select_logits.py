@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from lora_graph.errors import InputError
-from lora_graph.graph import ops
+from lora_graph.graph import meta, ops
 from lora_graph.graph.builder import Builder, is_buildable
 from lora_graph.graph.program import (
     calls,
@@ -64,7 +64,7 @@ def _logits_place(program: fx.GraphModule) -> int | None:
         return None
     place = known.outputs.index("logits") if "logits" in known.outputs else 0
     shape = shape_of(results[place])
-    return place if known.causal_lm or shape[2:] == (ids.meta.get("bound"),) else None
+    return place if known.causal_lm or shape[2:] == (ids.meta.get(meta.BOUND),) else None
 
 
 def _gathers_finished_logits(program: fx.GraphModule) -> bool:
@@ -72,13 +72,15 @@ def _gathers_finished_logits(program: fx.GraphModule) -> bool:
     layout, node = facts(program).layout, outputs(program)[0]
     # The model's own ops have a placement. Those that trim a gather came later, and have none.
     while (
-        node.target is not ops.all_gather and "placement" not in node.meta and node.all_input_nodes
+        node.target is not ops.all_gather
+        and meta.PLACEMENT not in node.meta
+        and node.all_input_nodes
     ):
         node = node.all_input_nodes[0]
     if layout is None or [node] != calls(program, *ops.COLLECTIVES)[-1:]:
         return False
     is_whole = shape_of(outputs(program)[0])[-1] == layout.vocab_size
-    return is_whole and node.meta.get("pieces") == split_by_layout(layout, 2)
+    return is_whole and node.meta.get(meta.PIECES) == split_by_layout(layout, 2)
 
 
 def _select(program: fx.GraphModule) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import fx
 
-from lora_graph.graph import ops
+from lora_graph.graph import meta, ops
 from lora_graph.graph.builder import Builder
 from lora_graph.graph.execute import join_ranks
 from lora_graph.graph.placements import Partial, Split
@@ -32,7 +32,7 @@ _MOST_SLICES = 16  # beyond this, one gather by index beats slicing and joining
 
 
 def split(program: fx.GraphModule) -> fx.GraphModule:
-    require(program, "settled", by="insert_collectives", then="split")
+    require(program, meta.SETTLED, by="insert_collectives", then="split")
     ranks = [_Rank(program, rank).program for rank in range(facts(program).ranks)]
     return join_ranks(program, ranks)
 
@@ -46,20 +46,20 @@ class _Rank:
         self.build = Builder(graph.output(()))
         for node in whole.graph.nodes:
             if node.op == "call_function":
-                self.build.module = node.meta["module"]
+                self.build.module = node.meta[meta.MODULE]
                 self.local[node] = self._localise(node)
         self.build.node.args = fx.map_arg(whole.graph.output_node().args, self.local.__getitem__)
         tidy(self.program)
 
     def _localise(self, node: fx.Node) -> fx.Node:
-        build, placement = self.build, node.meta["placement"]
+        build, placement = self.build, node.meta[meta.PLACEMENT]
         match unpack(node), placement:
             case (ops.take_share, x), Split(dim=dim):
                 return self._take(self.local[x], dim, placement.indices(self.rank))
             case (ops.all_gather, x, dim, _), _:
-                return self._gather(self.local[x], x.meta["placement"], shape_of(node)[dim])
+                return self._gather(self.local[x], x.meta[meta.PLACEMENT], shape_of(node)[dim])
             case (aten.embedding.default, table, ids, *_), Partial():
-                return self._look_up(self.local[table], self.local[ids], table.meta["placement"])
+                return self._look_up(self.local[table], self.local[ids], table.meta[meta.PLACEMENT])
             case (aten.reshape.default, x, _), Split():
                 return build.reshape(self.local[x], self._shape(node))
             case (aten.expand.default, x, _), Split():
@@ -67,12 +67,12 @@ class _Rank:
                 return build.call(aten.expand.default, self.local[x], sizes)
             case (aten.slice.Tensor, x, dim, start, stop, step), _ if _split_on(x, dim):
                 kept = range(shape_of(x)[dim])[start:stop:step]
-                held = x.meta["placement"].indices(self.rank)
+                held = x.meta[meta.PLACEMENT].indices(self.rank)
                 return self._take(self.local[x], dim, np.flatnonzero(np.isin(held, kept)))
         return build.copy(node, self.local.__getitem__)
 
     def _shape(self, node: fx.Node) -> list[Any]:
-        shape, placement = list(shape_of(node)), node.meta["placement"]
+        shape, placement = list(shape_of(node)), node.meta[meta.PLACEMENT]
         shape[placement.dim] = placement.width(self.rank)
         return shape
 
@@ -99,7 +99,7 @@ class _Rank:
             padding = [0, 0] * (len(shape_of(x)) - 1 - dim) + [0, missing]
             x = self.build.call(aten.constant_pad_nd.default, x, padding)
         joined = self.build.call(ops.all_gather, x, dim, self.ranks)
-        joined.meta["pieces"] = placement
+        joined.meta[meta.PIECES] = placement
         places = np.empty(size, np.int64)
         for rank in reversed(range(self.ranks)):
             held = placement.indices(rank)
@@ -120,5 +120,5 @@ class _Rank:
 
 
 def _split_on(x: fx.Node, dim: int) -> bool:
-    placement = x.meta["placement"]
+    placement = x.meta[meta.PLACEMENT]
     return isinstance(placement, Split) and placement.dim == dim % len(shape_of(x))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from lora_graph.graph import ops
+from lora_graph.graph import meta, ops
 from lora_graph.graph.program import (
     args,
     dtype_of,
@@ -77,7 +77,7 @@ def describe(program: fx.GraphModule) -> str:
             line = f"{node.name} = {kind}({', '.join(map(str, node.args))})"
             if isinstance(node.meta.get("val"), Tensor):
                 shape = [s if isinstance(s, int) else s.xreplace(names) for s in shape_of(node)]
-                line += f"  # {shape} {node.meta.get('placement', '')}".rstrip()
+                line += f"  # {shape} {node.meta.get(meta.PLACEMENT, '')}".rstrip()
             lines.append(line)
     return "\n".join(lines)
 

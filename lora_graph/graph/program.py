@@ -1,7 +1,7 @@
 """A program is a plain `fx.GraphModule` of ATen ops, with weights that hold no values.
 
 `node.meta["val"]` is a node's fake tensor, with symbolic batch and sequence sizes, and
-`node.meta["module"]` is the path of the module that made it. An op's arguments are all
+`meta.MODULE` is the path of the module that made it. An op's arguments are all
 positional, defaults included, except those that its schema makes keyword-only.
 """
 
@@ -14,6 +14,7 @@ import torch
 from torch import fx, nn
 
 from lora_graph.errors import InputError
+from lora_graph.graph import meta
 from lora_graph.layout import VocabLayout
 from lora_graph.manifest.bundle import Precision, Replicated
 from lora_graph.manifest.graphs import Decoder
@@ -134,7 +135,7 @@ def name_of(node: fx.Node) -> str:
     """What the model's author would call `node`."""
     if isinstance(node.target, Weight):
         return node.target.name
-    return node.meta.get("module") or node.name
+    return node.meta.get(meta.MODULE) or node.name
 
 
 def is_tensor(node: Any) -> bool:

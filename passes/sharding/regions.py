@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import fx
 
-from lora_graph.graph import ops
+from lora_graph.graph import meta, ops
 from lora_graph.graph.program import args, recipe_of, shape_of
+from lora_graph.passes.declining import declined
 from lora_graph.passes.sharding.deal import Deal
 from lora_graph.passes.sharding.rules import rule_for
 from lora_graph.passes.sharding.units import Labels, Units, labelled_dims, spread
@@ -29,6 +30,7 @@ class Regions:
         self.gathered: set[fx.Node] = set(program.graph.output_node().all_input_nodes)
         self.kept_whole: dict[fx.Node, str] = {}
         self._wanted = vocabulary
+        self._shared = ranks > 1
         while True:
             if self._follow():
                 self.deal = Deal(self.units, self.made.values(), ranks)
@@ -56,7 +58,7 @@ class Regions:
 
     def _start(self, node: fx.Node) -> None:
         x = args(node)[0]
-        if node.meta.get("hint") == "row":
+        if node.meta.get(meta.HINT) == "row":
             self.rows[node] = self.units.along(node, x, -1)
         else:
             *leading, features = shape_of(node)
@@ -84,6 +86,8 @@ class Regions:
 
     def _gather(self, value: fx.Node, user: fx.Node) -> bool:
         """Gather before any moves of data, so that pieces of one product share a collective."""
+        if self._shared:
+            declined(user, "split", f"no sharding rule takes {value.name} in pieces")
         source = value
         while source.target in _MOVES:
             source = source.all_input_nodes[0]
@@ -108,7 +112,7 @@ class Regions:
         count = len(self.kept_whole)
         for node, labels in self.columns.items():
             out, contracted = shape_of(args(node)[1])[-2:]
-            asked = node in self._wanted or "hint" in node.meta
+            asked = node in self._wanted or meta.HINT in node.meta
             if (
                 out < max(16, contracted / 8)
                 and not asked

@@ -4,6 +4,7 @@ import torch
 from torch import fx
 
 from lora_graph.errors import InputError
+from lora_graph.graph import meta
 from lora_graph.graph.placements import Split
 from lora_graph.graph.program import args, calls, facts, outputs, recipe_of, shape_of
 from lora_graph.layout import VocabLayout
@@ -22,7 +23,7 @@ def find_vocabulary(program: fx.GraphModule) -> tuple[list[fx.Node], list[fx.Nod
     lookups = [node for node in calls(program, aten.embedding.default) if _looks_up_ids(node)]
     heads = [node for node in calls(program, aten.linear.default) if _is_last_product(node)]
     sizes = {node: shape_of(args(node)[node in heads])[0] for node in lookups + heads}
-    hinted = [node for node in sizes if node.meta.get("hint") == "vocabulary"]
+    hinted = [node for node in sizes if node.meta.get(meta.HINT) == "vocabulary"]
     size = max((sizes[node] for node in hinted or lookups), default=None)
     if size is None:
         if known.vocab_widths is not None:

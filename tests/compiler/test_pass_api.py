@@ -1,3 +1,4 @@
+import logging
 import runpy
 import sys
 from pathlib import Path
@@ -87,6 +88,27 @@ def test_the_check_names_the_first_pass_that_breaks_the_numbers(tmp_path):
 def test_a_pass_that_returns_nothing_is_named(tmp_path):
     with pytest.raises(InputError, match="The pass print returned None"):
         lora_graph.compile(*mlp(), out=tmp_path / "b", passes=with_pass(print))
+
+
+def test_a_pass_that_crashes_is_named_with_its_node(tmp_path):
+    def scale_by_bias(program):
+        for node in calls(program, aten.relu.default):
+            node.update_arg(0, node.args[1])
+
+    with pytest.raises(InputError, match=r"scale_by_bias crashed at 1 .relu.*IndexError") as got:
+        lora_graph.compile(*mlp(), out=tmp_path / "b", passes=with_pass(scale_by_bias))
+    assert isinstance(got.value.__cause__, IndexError)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_declined_rewrite_gives_its_node_and_reason(caplog):
+    model = tiny.model("olmo2", head_dim=8, num_hidden_layers=1)
+    with caplog.at_level(logging.INFO, "lora_graph.passes"):
+        lora_graph.compile(model, dry_run=True)
+        lora_graph.compile(model, ranks=1, dry_run=True)
+    said = [(passes.name_of(x.node), x.rewrite) for x in caplog.records if hasattr(x, "rewrite")]
+    assert said.count(("model.layers.0.self_attn.q_norm", "split")) == 1
+    assert "no fused rotary, as the kernel does not turn heads of 8 values" in caplog.text
 
 
 def run_example(name, monkeypatch, tmp_path):

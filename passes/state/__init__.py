@@ -1,0 +1,1 @@
+"""What an op that mixes tokens carries from one step of generation to the next."""
