@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from lora_graph.manifest.bundle import Pin
+from lora_graph.manifest.task import Task
 from lora_graph.weights.recipes import Recipe, Update
 
 
@@ -46,6 +47,7 @@ class Source:
     # A transformers causal language model, whose only example is input_ids.
     causal_lm: bool = False
     context: int | None = None
+    task: Task | None = None
     tokenizer: Any = None  # a loaded transformers tokenizer, or a text.PlainTokenizer
     stop_tokens: list[int] = field(default_factory=list)
     # Sentences for the report, such as a base other than the one that the adapter names.

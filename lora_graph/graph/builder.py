@@ -23,7 +23,7 @@ from lora_graph.graph.program import (
     recipe_of,
     shape_of,
 )
-from lora_graph.private.torch import ConstantSource, enable_python_dispatcher, schema_of
+from lora_graph.private.torch import ConstantSource, enable_python_dispatcher, op_of, schema_of
 from lora_graph.weights.recipes import Recipe
 
 aten = torch.ops.aten
@@ -43,6 +43,7 @@ class Builder:
         self.module: str = node.meta.get("module", "")
 
     def call(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+        op = op_of(op)
         args, kwargs = all_arguments(op, args, kwargs)
         return self._insert("call_function", op, args, kwargs, _infer(self.facts, op, args, kwargs))
 
@@ -161,6 +162,7 @@ def infer_values(program: fx.GraphModule) -> None:
             if recipe := recipe_of(node):
                 node.meta["val"] = Builder(node).fake(recipe.shape, recipe.dtype)
             else:
+                node.target = op_of(node.target)
                 node.args, node.kwargs = all_arguments(node.target, node.args, node.kwargs)
                 node.meta["val"] = _infer(facts(part), node.target, node.args, node.kwargs)
 

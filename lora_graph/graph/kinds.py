@@ -8,7 +8,8 @@ import torch
 from torch import fx
 
 from lora_graph.graph.program import args, shape_of
-from lora_graph.private.torch import OpOverload, overload_of, schema_of
+from lora_graph.private.torch import OpOverload, schema_of
+from lora_graph.private.torch import op_of as op_of
 
 aten = torch.ops.aten
 
@@ -35,11 +36,6 @@ _ALONG_DIM = {
     *(aten.index_select, aten.gather, aten.scatter, aten.scatter_add, aten.slice_scatter),
     *(aten.any, aten.all),
 }
-
-
-def op_of(target: Any) -> Any:
-    """What a node calls, given an op or the function that `torch.library.custom_op` made of one."""
-    return overload_of(target) if isinstance(target, torch.library.CustomOpDef) else target
 
 
 def packet(node: fx.Node) -> Any:

@@ -65,8 +65,9 @@ def schema_of(op: Any) -> Any:
     return getattr(op, "_schema", None)
 
 
-def overload_of(custom_op: torch.library.CustomOpDef) -> OpOverload:
-    return custom_op._opoverload
+def op_of(target: Any) -> Any:
+    """What a node calls, given an op or the function that `torch.library.custom_op` made of one."""
+    return target._opoverload if isinstance(target, torch.library.CustomOpDef) else target
 
 
 def version_of(tensor: Tensor) -> int:
