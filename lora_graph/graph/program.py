@@ -18,7 +18,8 @@ from lora_graph.graph import meta
 from lora_graph.layout import VocabLayout
 from lora_graph.manifest.bundle import Precision, Replicated
 from lora_graph.manifest.graphs import Decoder
-from lora_graph.private.torch import FakeTensorMode, LazyGraphModule
+from lora_graph.manifest.sizes import Condition
+from lora_graph.private.torch import FakeTensorMode, LazyGraphModule, op_of
 from lora_graph.weights.read import read
 from lora_graph.weights.recipes import Recipe
 
@@ -47,6 +48,7 @@ class Facts:
     axes: dict[sympy.Symbol, str]
     min_sizes: dict[str, int]
     max_sizes: dict[str, int]
+    conditions: list[Condition] = field(default_factory=list)
     causal_lm: bool = False
 
     ranks: int = 1
@@ -112,7 +114,7 @@ def outputs(program: fx.GraphModule) -> list[fx.Node]:
 
 def calls(program: fx.GraphModule, *targets: Any) -> list[fx.Node]:
     """The nodes that call any of `targets`, in order."""
-    wanted = set(targets)
+    wanted = set(map(op_of, targets))
     return [node for node in program.graph.nodes if node.target in wanted]
 
 

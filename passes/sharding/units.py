@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from torch import fx
 
-from lora_graph.graph.kinds import op_of
 from lora_graph.graph.program import shape_of
+from lora_graph.private.torch import op_of
 
 Labels = np.ndarray
 Rule = Callable[[fx.Node, "Units"], Labels | None]

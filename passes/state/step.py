@@ -10,9 +10,9 @@ from torch import fx
 
 from lora_graph.graph import meta
 from lora_graph.graph.builder import Builder
-from lora_graph.graph.kinds import op_of
 from lora_graph.graph.program import inputs, outputs, shape_of
 from lora_graph.passes.time_axis import TimeAxis
+from lora_graph.private.torch import op_of
 
 aten = torch.ops.aten
 

@@ -1,6 +1,7 @@
 import logging
 import runpy
 import sys
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 import pytest
@@ -101,14 +102,20 @@ def test_a_pass_that_crashes_is_named_with_its_node(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_declined_rewrite_gives_its_node_and_reason(caplog):
+def test_a_declined_rewrite_gives_its_node_and_reason():
     model = tiny.model("olmo2", head_dim=8, num_hidden_layers=1)
-    with caplog.at_level(logging.INFO, "lora_graph.passes"):
-        lora_graph.compile(model, dry_run=True)
-        lora_graph.compile(model, ranks=1, dry_run=True)
-    said = [(passes.name_of(x.node), x.rewrite) for x in caplog.records if hasattr(x, "rewrite")]
-    assert said.count(("model.layers.0.self_attn.q_norm", "split")) == 1
-    assert "no fused rotary, as the kernel does not turn heads of 8 values" in caplog.text
+    logger, heard = logging.getLogger("lora_graph.passes"), BufferingHandler(1000)
+    logger.addHandler(heard)
+    logger.setLevel(logging.INFO)
+    try:
+        for ranks in (1, 2):
+            lora_graph.compile(model, ranks=ranks, dry_run=True)
+    finally:
+        logger.removeHandler(heard)
+        logger.setLevel(logging.NOTSET)
+    said = {(passes.name_of(x.node), x.rewrite): x.getMessage() for x in heard.buffer}
+    assert "no sharding rule" in said["model.layers.0.self_attn.q_norm", "split"]
+    assert "heads of 8 values" in said["model.layers.0.self_attn", "fused rotary"]
 
 
 def run_example(name, monkeypatch, tmp_path):
