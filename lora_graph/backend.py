@@ -3,6 +3,7 @@
 import tempfile
 import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -73,9 +74,12 @@ class _Compiled:
         if owner not in self.exports:
             for weight in weights:
                 weakref.finalize(weight, self.exports.pop, owner, None)
-        if owner not in self.exports or self.exports[owner][0] != content:
-            self.exports.pop(owner, None)  # first, so that two copies are never in memory
-            self.exports[owner] = content, _Export(self, arguments)
+        elif self.exports[owner][0] == content:
+            # Dynamo may give one graph more sizes than our trace of it takes.
+            with suppress(InputError):
+                return self.exports[owner][1].run(arguments)
+        self.exports.pop(owner, None)  # first, so that two copies are never in memory
+        self.exports[owner] = content, _Export(self, arguments)
         return self.exports[owner][1].run(arguments)
 
 

@@ -1,6 +1,7 @@
 """How a source's model is called while it is traced."""
 
 import inspect
+import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -11,22 +12,48 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
+from lora_graph.errors import InputError
 from lora_graph.graph import ops
-from lora_graph.graph.program import facts
+from lora_graph.graph.program import Facts, facts
 from lora_graph.graph.trace import trace_module
+from lora_graph.models import stand_ins
 from lora_graph.models.source import Source
 from lora_graph.private.torch import check
 from lora_graph.private.transformers import use_interfaces
 
+_EVERYDAY_LENGTH = 256
+
 
 def trace_source(source: Source, axes: Mapping[str, Sequence[int]] | None = None) -> fx.GraphModule:
     _use_our_interfaces(source)
-    call = _causal_call(source) if source.causal_lm else _plain_call(source)
-    program = trace_module(
-        source.module, call, source.examples, axes or {}, source.weights, source.updates
-    )
+    # Tensors made in inference mode keep no count of writes, by which tracing tells a mutation.
+    with torch.inference_mode(False), stand_ins.standing_in(source.module, source.causal_lm):
+        call = _causal_call(source) if source.causal_lm else _plain_call(source)
+        program = trace_module(
+            source.module, call, source.examples, axes or {}, source.weights, source.updates
+        )
     facts(program).causal_lm = source.causal_lm
+    _report_sizes(source, facts(program))
     return program
+
+
+def _report_sizes(source: Source, known: Facts) -> None:
+    for condition in known.conditions if source.causal_lm else ():
+        for length in range(1, min(_EVERYDAY_LENGTH, known.max_sizes.get("seq", sys.maxsize))):
+            if not condition.allows({"batch": 1, "seq": length}):
+                raise InputError(
+                    f"The model's forward takes another path when seq is {length}, and generating "
+                    "passes through every length. Write that step without a branch on the size."
+                )
+    context = source.context or math.inf
+    limits = [f"{axis} >= {size}" for axis, size in known.min_sizes.items()]
+    limits += [f"{axis} <= {size}" for axis, size in known.max_sizes.items() if size < context]
+    limits += map(str, known.conditions)
+    if limits:
+        known.notes.append(
+            f"The bundle takes only inputs where {', and '.join(limits)}. At other sizes the "
+            "model takes another path, or fails."
+        )
 
 
 def _use_our_interfaces(source: Source) -> None:

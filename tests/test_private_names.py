@@ -10,7 +10,7 @@ ROOT = Path(__file__).parent.parent
 PRIVATE = ROOT / "lora_graph" / "private"
 LIBRARIES = {"torch", "transformers", "peft"}
 # Receivers whose underscores mean something else: ATen's op names, and the standard library's.
-EXEMPT = {"aten", "os"}
+EXEMPT = {"aten", "os", "sys"}
 NAMED_TUPLE = {"_asdict", "_fields", "_make", "_replace"}
 REFLECTION = {"getattr", "setattr", "hasattr", "delattr"}
 

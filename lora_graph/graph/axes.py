@@ -1,19 +1,17 @@
-"""Names a trace's dynamic axes, and finds the sizes for which its graph holds."""
+"""Names a trace's dynamic axes."""
 
-from itertools import product
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
 from typing import Any
 
 import sympy
-import torch
+from torch import Tensor
 from torch.export import ExportedProgram
 
-from lora_graph.errors import InputError
 from lora_graph.graph.program import dim_of
+from lora_graph.private.torch import check, pytree
 
 _AXIS_NAMES = {0: "batch", 1: "seq"}
-_TRIAL_SIZES = (2, 3, 4, 5, 7, 8, 12, 16, 33, 64, 129, 1000, 1024)
-_UNBOUNDED = 1 << 30  # torch's own guards keep sizes within an int32 or int64
 
 
 def example_values(exported: ExportedProgram) -> list[Any]:
@@ -37,33 +35,39 @@ def name_axes(exported: ExportedProgram) -> dict[sympy.Symbol, str]:
     return names
 
 
-def size_limits(exported: ExportedProgram) -> tuple[dict[str, int], dict[str, int]]:
-    """The least and greatest sizes by axis. Refuses a graph that holds for only some between."""
-    axes, env = name_axes(exported), example_values(exported)[0].fake_mode.shape_env
-    ranges = {symbol: env.var_to_range[symbol] for symbol in axes}
-    checks = [check.expr for checks in env.deferred_runtime_asserts.values() for check in checks]
-    conditions = {*checks, *(guard.expr for guard in env.guards if not _is_about_layout(guard))}
-    for condition in map(env.replace, conditions):
-        symbols = list(condition.free_symbols)
-        if not symbols or not set(symbols) <= set(axes):
+def axis_name(size: sympy.Expr, axes: Mapping[sympy.Symbol, str]) -> str:
+    """Such as "seq", or "seq + 1" for a size that follows from another."""
+    return str(size.xreplace({symbol: sympy.Symbol(name) for symbol, name in axes.items()}))
+
+
+def share_batch(exported: ExportedProgram, examples: Sequence[Tensor]) -> None:
+    """Give one batch axis to inputs whose examples have equally many rows.
+
+    torch joins two axes only where an op needs them equal. They stay apart if the model sets one
+    against the other, as in a table of scores, or stacks them.
+    """
+    values = example_values(exported)
+    elsewhere = {symbol for x in values for size in x.shape[1:] for symbol in _symbols(size)}
+    rows = [
+        (x.shape[0], len(example))
+        for x, example in zip(values, examples, strict=True)
+        if x.ndim and isinstance(dim_of(x.shape[0]), sympy.Symbol)
+        if dim_of(x.shape[0]) not in elsewhere
+    ]
+    for (one, given), (other, also_given) in combinations(rows, 2):
+        a, b = dim_of(one), dim_of(other)
+        if a == b or given != also_given:
             continue
-        trials = [[size for size in _TRIAL_SIZES if size in ranges[symbol]] for symbol in symbols]
-        for sizes in product(*trials):
-            if not condition.xreplace(dict(zip(symbols, map(sympy.Integer, sizes), strict=True))):
-                named = {axes[symbol]: size for symbol, size in zip(symbols, sizes, strict=True)}
-                case = " and ".join(f"{name} is {size}" for name, size in sorted(named.items()))
-                raise InputError(
-                    f"The model's forward takes another path when {case}, so one graph cannot "
-                    "serve every input size. Write that step without a branch on the size."
-                )
-    # torch assumes that a dynamic size is at least 2; verification tries 1.
-    least = {axes[s]: int(bounds.lower) for s, bounds in ranges.items() if bounds.lower > 2}
-    most = {axes[s]: int(bounds.upper) for s, bounds in ranges.items() if bounds.upper < _UNBOUNDED}
-    return least, most
+        if not any({a, b} <= dims or a + b in dims for dims in _shapes(exported)):
+            check(one == other)
 
 
-def _is_about_layout(guard: Any) -> bool:
-    """torch's own code compares sizes and strides to choose between a view and a copy."""
-    place = guard.sloc.framework_loc
-    in_torch = Path(getattr(place, "filename", "")).is_relative_to(Path(torch.__file__).parent)
-    return in_torch and isinstance(guard.expr, sympy.Ne)
+def _symbols(size: Any) -> set[sympy.Symbol]:
+    return getattr(dim_of(size), "free_symbols", set())
+
+
+def _shapes(exported: ExportedProgram) -> Iterator[set[Any]]:
+    for node in exported.graph.nodes:
+        for value in pytree.tree_leaves(node.meta.get("val")):
+            if isinstance(value, Tensor):
+                yield set(map(dim_of, value.shape))

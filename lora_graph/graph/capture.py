@@ -15,10 +15,12 @@ from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 
 from lora_graph.errors import InputError
-from lora_graph.graph.axes import size_limits
+from lora_graph.graph.assumptions import Branches, assumed_sizes, noting_branches
+from lora_graph.graph.axes import share_batch
 from lora_graph.graph.kinds import mutates
-from lora_graph.graph.repeats import tracing_each_kind_once
+from lora_graph.graph.repeats import restoring, tracing_each_kind_once
 from lora_graph.graph.scopes import noting_scopes
+from lora_graph.manifest.sizes import Sizes
 from lora_graph.private.torch import dynamo_config, pytree
 
 ROOT = "model"  # the traced module's path inside the exported program
@@ -53,8 +55,8 @@ def capture(
     call: Any,
     examples: Mapping[str, Tensor],
     dynamic_axes: Mapping[str, Sequence[int]],
-) -> tuple[ExportedProgram, list[str]]:
-    """The functional graph of `call(**examples)`, which runs `module`, and its outputs' names."""
+) -> tuple[ExportedProgram, list[str], Sizes]:
+    """The functional graph of `call(**examples)`, its outputs' names, and its sizes."""
     for name, dims in dynamic_axes.items():
         if name not in examples or not set(dims) <= set(range(examples[name].ndim)):
             shapes = ", ".join(f"{known} {list(x.shape)}" for known, x in examples.items())
@@ -70,14 +72,19 @@ def capture(
         outputs[:] = named
         return tuple(named.values())
 
-    flat = _Flat(module, run)
+    def attempt(tensors: tuple[Tensor, ...]) -> tuple[ExportedProgram, list[str], Sizes]:
+        branches: Branches = set()
+        exported = _export(_Flat(module, run), module, tensors, axes, branches)
+        share_batch(exported, list(examples.values()))
+        return exported, outputs, assumed_sizes(exported, branches)
+
     *hopeful, given = _widenings(list(examples.values()), axes)
     with _quietly(), torch.no_grad():
         for tensors in hopeful:
             with suppress(Exception):  # the axis of size 1 was not a batch or a sequence
-                return _export(flat, module, tensors, axes), outputs
+                return attempt(tensors)
         try:
-            return _export(flat, module, given, axes), outputs
+            return attempt(given)
         except InputError:
             raise
         except Exception as error:
@@ -101,18 +108,23 @@ def _widenings(tensors: list[Tensor], axes: list[list[int]]) -> list[tuple[Tenso
 
 
 def _export(
-    flat: _Flat, module: nn.Module, tensors: tuple[Tensor, ...], axes: list[list[int]]
+    flat: _Flat,
+    module: nn.Module,
+    tensors: tuple[Tensor, ...],
+    axes: list[list[int]],
+    branches: Branches,
 ) -> ExportedProgram:
     shapes = tuple(dict.fromkeys(dims, Dim.AUTO) for dims in axes)
     with (
         tracing_each_kind_once(module, lambda: flat(*(tensor.clone() for tensor in tensors))),
+        restoring(module),
         noting_scopes(module),
+        noting_branches(branches),
         # With symbolic sizes, a cache entry costs as much to make as the call that it saves.
         dynamo_config.patch(fake_tensor_cache_enabled=False),
         patch.object(fx.config, "do_not_emit_stack_traces", True),  # Nothing reads them.
     ):
         exported = torch.export.export(flat, tensors, dynamic_shapes=(shapes,), strict=False)
-    size_limits(exported)  # a refusal need not wait for the next step, which can be slow
     if any(map(mutates, exported.graph_module.modules())):
         return exported.run_decompositions({})
     return exported

@@ -3,11 +3,15 @@
 Symbolic tracing is slow, and a model's blocks are nearly all alike. A quick run on fake tensors
 of fixed size logs each block's calls. While tracing, a block whose log equals an earlier one's
 leaves only a `repeat_block` node, which `trace` replaces with a copy of the earlier block.
+
+That run sees one size, and so no branch on a size. So the log also holds each attribute that the
+block reads: the same code, on the same settings and arguments, takes the same path at every size.
 """
 
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -18,6 +22,7 @@ from torch import Tensor, nn
 from lora_graph.graph.builder import signature
 from lora_graph.graph.ops import define
 from lora_graph.graph.scopes import intercepting
+from lora_graph.graph.settings import noting_reads, outline
 from lora_graph.private.torch import (
     FakeTensor,
     FakeTensorMode,
@@ -25,7 +30,6 @@ from lora_graph.private.torch import (
     compiling_state_context,
     disable_current_modes,
     no_dispatch,
-    own_buffers,
     pytree,
     schema_of,
     version_of,
@@ -65,7 +69,7 @@ def tracing_each_kind_once(module: nn.Module, run: Callable[[], Any]) -> Iterato
 
     def forward(path: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         tensors = _tensors((args, kwargs))
-        kind = kinds[path], signature(tensors)
+        kind = kinds[path], outline(args), outline(kwargs)
         if kind in traced:
             first, result = traced[kind]
             return _with_tensors(result, repeat_block(_tensors(result), tensors, path, first))
@@ -95,8 +99,9 @@ def _kinds(module: nn.Module, blocks: dict[str, nn.Module], run: Any) -> dict[st
     log = _CallLog(blocks)
     try:
         with (
-            _restoring(module),
+            restoring(module),
             intercepting(blocks, log.forward),
+            noting_reads(log.read),
             compiling_state_context(),
             FakeTensorMode(allow_non_fake_inputs=True),
             log,
@@ -111,16 +116,17 @@ def _kinds(module: nn.Module, blocks: dict[str, nn.Module], run: Any) -> dict[st
 
 
 @contextmanager
-def _restoring(module: nn.Module) -> Iterator[None]:
-    """Forget any fake tensor that forward stores on a module."""
-    stores = [store for part in module.modules() for store in (vars(part), own_buffers(part))]
-    saved = [dict(store) for store in stores]
+def restoring(module: nn.Module) -> Iterator[None]:
+    """Forget what forward leaves on a module, such as a fake tensor or a hook."""
+    stores: list[Any] = [vars(part) for part in module.modules()]
+    stores += [x for store in stores for x in store.values() if isinstance(x, dict | list | set)]
+    saved = list(map(copy, stores))
     try:
         yield
     finally:
         for store, content in zip(stores, saved, strict=True):
             store.clear()
-            store.update(content)
+            (store.extend if isinstance(store, list) else store.update)(content)
 
 
 @dataclass
@@ -145,9 +151,11 @@ class _CallLog(TorchDispatchMode):
         tensors = _tensors((args, kwargs))
         self._check_for_leaks(tensors)
         block = self.blocks[path]
-        weights = chain(block.named_parameters(), block.named_buffers())
+        weights = [*block.named_parameters(), *block.named_buffers()]
         call = _Call({id(tensor): name for name, tensor in chain(enumerate(tensors), weights)})
         call.entries.append((signature(tensors), tuple(call.names[id(t)] for t in tensors)))
+        call.entries.append((type(block), outline(original)))
+        call.entries += [(name, signature(weight)) for name, weight in weights]
         call.self_contained = bool(tensors) and path not in self.calls and not self.current
         if outer := self.current:
             outer.self_contained = False
@@ -161,6 +169,12 @@ class _CallLog(TorchDispatchMode):
             self.private.pop(id(leaf), None)
         self.current = outer
         return result
+
+    def read(self, module: nn.Module, name: str, value: Any) -> None:
+        if call := self.current:
+            self.current = None  # an outline reads from modules and tensors too
+            call.entries.append((type(module), name, outline(value)))
+            self.current = call
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is torch.ops.prim.device.default:

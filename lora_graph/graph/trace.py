@@ -11,7 +11,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from lora_graph.errors import InputError
 from lora_graph.graph import ops
-from lora_graph.graph.axes import name_axes, size_limits
+from lora_graph.graph.axes import name_axes
 from lora_graph.graph.builder import Builder, all_arguments
 from lora_graph.graph.capture import ROOT, capture
 from lora_graph.graph.program import Facts, args, new_program, tidy
@@ -34,7 +34,7 @@ def trace_module(
     updates: Mapping[str, tuple[Update, ...]],
 ) -> fx.GraphModule:
     """Trace `call(**examples)`, which runs `module`. Each update becomes a `lora` node."""
-    exported, output_names = capture(module, call, examples, dynamic_axes)
+    exported, output_names, sizes = capture(module, call, examples, dynamic_axes)
     if not output_names:
         raise InputError(
             f"{type(module).__name__}.forward returns no tensor. Return a tensor, or a tuple or "
@@ -43,7 +43,8 @@ def trace_module(
     _refuse_state(exported)
     sources = exported.graph.find_nodes(op="placeholder")[-len(examples) :]
     fake_mode = sources[0].meta["val"].fake_mode
-    known = Facts(fake_mode, output_names, name_axes(exported), *size_limits(exported))
+    known = Facts(fake_mode, output_names, name_axes(exported), sizes.min_sizes, sizes.max_sizes)
+    known.conditions = sizes.conditions
 
     graph = fx.Graph()
     program = new_program(graph, known)

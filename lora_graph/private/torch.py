@@ -41,6 +41,8 @@ check = torch._check
 _SLOW = {
     "compiling_state_context": "torch._export.utils:_compiling_state_context",
     "dynamo_config": "torch._dynamo:config",
+    "bound_sympy": "torch.utils._sympy.value_ranges:bound_sympy",
+    "ValueRanges": "torch.utils._sympy.value_ranges:ValueRanges",
     "ConstantSource": "torch._dynamo.source:ConstantSource",
     "OpRecorder": "torch.onnx._internal.exporter._building:OpRecorder",
     "SymbolicTensor": "torch.onnx._internal.exporter._tensors:SymbolicTensor",

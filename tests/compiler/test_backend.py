@@ -70,6 +70,17 @@ def test_two_frozen_modules_that_share_a_graph_keep_their_own_weights():
         tiny.assert_matches(compiled(x), model(x))
 
 
+@pytest.mark.parametrize("made_inside", [False, True])
+def test_it_runs_under_inference_mode(made_inside):
+    with torch.inference_mode(made_inside):
+        model = mlp()
+    with torch.inference_mode():
+        x = torch.randn(2, 5, 16)
+        tiny.assert_matches(torch.compile(model, backend="lora_graph")(x), model(x))
+        with pytest.raises(InputError, match="in place"):
+            torch.compile(lambda x: x.add_(1) * 2, backend="lora_graph")(x)
+
+
 def test_a_call_that_needs_gradients_is_refused():
     with pytest.raises(InputError, match=r"needs gradients.*no_grad"):
         torch.compile(mlp(), backend="lora_graph")(torch.randn(2, 16))

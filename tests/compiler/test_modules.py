@@ -229,7 +229,6 @@ def counts_calls(m, x):
             lambda m, x: x if x.sum() > 0 else -x,
             r"test_modules\.py:\d+.*depends on a tensor's values",
         ),
-        (lambda m, x: x if x.shape[1] % 2 else -x, "another path when seq is 2"),
         (lambda m, x: x + torch.randn_like(x), "random numbers"),
         (lambda m, x: x.cummax(1).values, "aten.cummax.default, which has no ONNX translation"),
         (lambda m, x: x @ x, "cannot be traced"),

@@ -1,0 +1,106 @@
+"""All that a trace assumed of its dynamic sizes, as plain data for the manifest."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+
+from lora_graph.errors import InputError
+from lora_graph.graph.axes import axis_name, example_values, name_axes
+from lora_graph.graph.program import dim_of
+from lora_graph.manifest.sizes import Condition, Sizes
+from lora_graph.private.torch import ValueRanges, bound_sympy
+
+# What held at each branch on a size, and the least size to which that applies.
+Branches = set[tuple[Any, int]]
+
+_UNBOUNDED = 1 << 30  # torch's own guards keep sizes within an int32 or int64
+# Their branches for size 1 are short cuts to the same result, which verification tries.
+_LIBRARIES = {"transformers", "peft", "lora_graph"}
+# By the names of sympy's and torch's classes.
+_OPERATORS = {
+    "Equality": "==", "Unequality": "!=", "StrictLessThan": "<", "LessThan": "<=",
+    "StrictGreaterThan": ">", "GreaterThan": ">=", "And": "and", "Or": "or", "Not": "not",
+    "Add": "+", "Mul": "*", "FloorDiv": "//", "CleanDiv": "//", "Mod": "%", "PythonMod": "%",
+    "IntTrueDiv": "/", "FloatTrueDiv": "/", "Pow": "**", "PowByNatural": "**", "FloatPow": "**",
+    "Min": "min", "Max": "max", "Abs": "abs", "ToFloat": "float", "RoundToInt": "round",
+    "FloorToInt": "floor", "floor": "floor", "CeilToInt": "ceil", "ceiling": "ceil",
+    "TruncToInt": "trunc", "TruncToFloat": "trunc", "OpaqueUnaryFn_sqrt": "sqrt",
+    "OpaqueUnaryFn_log2": "log2",
+}  # fmt: skip
+
+
+@contextmanager
+def noting_branches(branches: Branches) -> Iterator[None]:
+    """torch keeps no guard for what it takes as known, such as that no size is 1."""
+    decide = torch.SymBool.__bool__
+
+    def noting(value: Any) -> bool:
+        taken, frame = decide(value), sys._getframe(1)
+        if frame.f_code is torch.SymInt.__bool__.__code__:
+            frame = frame.f_back or frame
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package != "torch":
+            held = value.node.expr if taken else sympy.Not(value.node.expr)
+            branches.add((held, 2 if package in _LIBRARIES else 1))
+        return taken
+
+    with patch.object(torch.SymBool, "__bool__", noting):
+        yield
+
+
+def assumed_sizes(exported: ExportedProgram, branches: Branches) -> Sizes:
+    values = example_values(exported)
+    axes, env = name_axes(exported), values[0].fake_mode.shape_env
+    ranges = {symbol: env.var_to_range[symbol] for symbol in axes}
+    least = {s: int(bounds.lower) for s, bounds in ranges.items() if bounds.lower > 2}
+    most = {s: int(bounds.upper) for s, bounds in ranges.items() if bounds.upper < _UNBOUNDED}
+
+    def always(held: Any, floor: int) -> bool:
+        spans = {s: ValueRanges(least.get(s, floor), most.get(s, _UNBOUNDED)) for s in axes}
+        return bool(bound_sympy(held, spans).lower)
+
+    # Ops ask whether sizes differ to choose between a view and a copy. Where the model's own code
+    # asks, that is among the branches.
+    guards = [guard for guard in env.guards if not isinstance(guard.expr, sympy.Ne)]
+    guards += [check for checks in env.deferred_runtime_asserts.values() for check in checks]
+    conditions = {}
+    for assumed, floor in sorted({*branches, *((guard.expr, 2) for guard in guards)}, key=str):
+        held = env.replace(assumed)
+        symbols = held.free_symbols
+        if not symbols or not symbols <= axes.keys():
+            continue  # settled by now, or about a tensor's values
+        plain = _plain(held, axes)
+        if always(held, floor):
+            continue
+        if len(symbols) == 1 and always(held, 2):
+            least |= dict.fromkeys(symbols, 2)
+        else:
+            conditions[held] = plain
+    for size in (dim_of(size) for value in values for size in value.shape):
+        if not isinstance(size, int) and size not in axes:
+            conditions[size] = ["==", axis_name(size, axes), _plain(size, axes)]
+    return Sizes(
+        min_sizes={axes[symbol]: size for symbol, size in least.items()},
+        max_sizes={axes[symbol]: size for symbol, size in most.items()},
+        conditions=[Condition(holds=plain) for plain in conditions.values()],
+    )
+
+
+def _plain(expression: Any, axes: Mapping[sympy.Symbol, str]) -> Any:
+    if expression in axes:
+        return axes[expression]
+    if expression.is_Number:
+        return int(expression) if expression.is_Integer else float(expression)
+    name = type(expression).__name__
+    if name not in _OPERATORS:
+        raise InputError(
+            f"The model's forward branches on {axis_name(expression, axes)}, which a bundle cannot "
+            "check. Write that step without the branch, or fix that axis with dynamic_axes."
+        )
+    return [_OPERATORS[name], *(_plain(operand, axes) for operand in expression.args)]
