@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from threading import Thread
 from typing import Any
 
@@ -21,47 +21,79 @@ _CHUNK_BYTES = 16 << 20  # each chunk waits twice for the interpreter's lock, so
 
 @dataclass
 class Folder:
-    name: str  # an absolute path, or a hub id
+    name: str  # an absolute path, or a hub id with any subfolder after it
     path: Path
-    files: frozenset[str]
+    files: frozenset[str]  # at its top; on the hub, those in its subfolders too
     commit: str | None = None
     revision: str | None = None  # as it was asked for
+    above: "Folder | None" = None  # of a subfolder on the hub
 
     def __str__(self) -> str:
         return self.name
 
+    @property
+    def parent(self) -> "Folder | None":
+        """None at the top of a hub repository."""
+        return self.above if self.commit else _local(self.path.parent)
+
+    def sub(self, name: str) -> "Folder":
+        """A folder inside this one. One that does not exist has no files."""
+        folder = self
+        for part in self._parts(name):
+            path, start = folder.path / part, f"{part}/"
+            files = _listing(path) if os.path.isdir(path) else frozenset()  # noqa: PTH112
+            files |= {file.removeprefix(start) for file in folder.files if file.startswith(start)}
+            folder = Folder(f"{folder}/{part}", path, files, self.commit, self.revision, folder)
+        return folder
+
+    def holds(self, file: str) -> bool:
+        *inside, name = self._parts(file) or [""]
+        return name in self.sub("/".join(inside)).files
+
+    def _parts(self, name: str) -> tuple[str, ...]:
+        path = PurePosixPath(name)
+        if path.is_absolute() or ".." in path.parts:
+            raise InputError(
+                f"{self} names {name}, which lies outside it. Move that inside, and mend the name."
+            )
+        return path.parts
+
     def fetch(self, file: str) -> Path:
-        if file not in self.files:
+        if not self.holds(file):
             raise InputError(f"{self} lacks {file}. Download or copy the whole folder again.")
         if self.commit and not (self.path / file).exists():
+            if self.above:
+                return self.above.fetch(f"{self.path.name}/{file}")
             from huggingface_hub import hf_hub_download
 
             with _hub_errors(f"Cannot download {file} of {self}"):
-                hf_hub_download(self.name, file, revision=self.commit)
+                hf_hub_download(self.name, str(PurePosixPath(file)), revision=self.commit)
         return self.path / file
 
-    def json(self, file: str) -> dict[str, Any]:
+    def json(self, file: str, kind: Any = dict) -> Any:
         """The object in `file`, or an empty one if there is no such file."""
-        if file not in self.files:
-            return {}
+        if not self.holds(file):
+            return kind()
         path = self.fetch(file)
         try:
             content = json.loads(path.read_bytes())
-            if not isinstance(content, dict):
-                raise ValueError("it holds no JSON object")
+            if not isinstance(content, kind):
+                raise ValueError(f"it holds no JSON {'object' if kind is dict else 'array'}")
         except (OSError, ValueError, RecursionError) as error:
             raise InputError(f"Cannot read {path} ({error}). Mend it, or copy it again.") from error
         return content
 
     def has_any(self, *names: str) -> bool:
-        return any(name in self.files or f"{name}.index.json" in self.files for name in names)
+        return any(self.holds(name) or self.holds(f"{name}.index.json") for name in names)
 
     def weight_files(self, *names: str) -> list[str]:
         """The first of `names` that is here, whole or as the shards that its index lists."""
         for name in names:
-            if name in self.files:
+            is_index = name.endswith(".index.json")
+            if self.holds(name) and not is_index:
                 return [name]
-            if isinstance(shards := self.json(f"{name}.index.json").get("weight_map"), dict):
+            index = self.json(name if is_index else f"{name}.index.json")
+            if isinstance(shards := index.get("weight_map"), dict):
                 return sorted(set(map(str, shards.values())))
         raise InputError(
             f"{self} has no weights: it lacks {' and '.join(names)}. Name a folder that "
@@ -71,10 +103,11 @@ class Folder:
     def pin(self, files: list[str]) -> Future[Pin]:
         """Pin what `files` hold. They are hashed on another core, behind the caller's imports."""
         pin: Future[Pin] = Future()
+        held = sorted(set(filter(self.holds, files)))
 
         def work() -> None:
             try:
-                pin.set_result(self._pin(sorted(self.files.intersection(files))))
+                pin.set_result(self._pin(held))
             except OSError as error:
                 pin.set_exception(_unreadable(error))
 
@@ -95,15 +128,16 @@ class Folder:
 
 
 def find_folder(name: str | os.PathLike[str], what: str, marker: str) -> Folder:
-    """A local folder, or the hub's `id` or `id@revision`, of which only `marker` is fetched."""
+    """A local folder, or the hub's `id[/subfolder][@revision]`, of which `marker` is fetched."""
     path, name = Path(name).expanduser(), os.fspath(name)
     if name and os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a name too long
-        path = path.resolve()
-        return Folder(str(path), path, _listing(path))
+        return _local(path.resolve())
     if os.path.exists(path):  # noqa: PTH110
         raise InputError(f"The {what} {name!r} is not a folder. Name the folder that holds it.")
-    repo, _, revision = name.partition("@")
-    if repo.startswith((".", "/", "~")) or repo.count("/") > 1:
+    place, _, revision = name.partition("@")
+    parts = place.split("/")
+    repo, subfolder = "/".join(parts[:2]), "/".join(parts[2:])
+    if place.startswith((".", "/", "~")) or (subfolder and os.path.isdir(parts[0])):  # noqa: PTH112
         raise InputError(f"The {what} folder {name} does not exist. Check the path.")
 
     import huggingface_hub as hub
@@ -112,14 +146,18 @@ def find_folder(name: str | os.PathLike[str], what: str, marker: str) -> Folder:
 
     with _hub_errors(f"The {what} {name} is not a folder here, and the hub does not give it"):
         with disable_progress_bars():
+            wanted = str(PurePosixPath(subfolder, marker))
             path = Path(
-                hub.snapshot_download(repo, revision=revision or None, allow_patterns=marker)
+                hub.snapshot_download(repo, revision=revision or None, allow_patterns=wanted)
             )
         try:
             files = frozenset(f.path for f in hub.get_cached_repo_tree(repo, revision=path.name))
         except CachedRepoTreeNotFoundError:  # offline, in a cache that others filled
             files = _listing(path)
-    return Folder(repo, path, files, path.name, revision or "main")
+    folder = Folder(repo, path, files, path.name, revision or "main").sub(subfolder)
+    if subfolder and not folder.files:
+        raise InputError(f"{repo} on the hub has no folder {subfolder}. Check the name.")
+    return folder
 
 
 def cached_folder(name: str, commit: str | None) -> Folder | None:
@@ -131,6 +169,10 @@ def cached_folder(name: str, commit: str | None) -> Folder | None:
     with _hub_errors(f"{name} is no model of the hub"):
         config = try_to_load_from_cache(name, "config.json", revision=commit)
     return cached_folder(str(Path(config).parent), None) if isinstance(config, str) else None
+
+
+def _local(path: Path) -> Folder:
+    return Folder(str(path), path, _listing(path))
 
 
 def _listing(path: Path) -> frozenset[str]:
@@ -151,7 +193,31 @@ def _hub_errors(problem: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, HTTPError) as error:
-        raise InputError(
-            f"{problem} ({summary(error)}). Check the name and the connection; a private or gated "
-            "repository needs `hf auth login`."
-        ) from error
+        raise InputError(f"{problem}: {_hub_cause(error)}") from error
+
+
+def _hub_cause(error: Exception) -> str:
+    from huggingface_hub import errors, is_offline_mode
+
+    match error:
+        case errors.RevisionNotFoundError():
+            return (
+                "it has no such revision. After the @, name one of its branches, tags or commits."
+            )
+        case errors.GatedRepoError():
+            return (
+                "it is gated. Ask for access on its page on the hub, then log in with "
+                "`hf auth login`."
+            )
+        case errors.RepositoryNotFoundError():
+            return "it has no such repository. Check the name; a private one needs `hf auth login`."
+        case errors.HFValidationError():
+            return f"that is no valid id ({summary(error)}). Check the name."
+        case _ if is_offline_mode() or isinstance(error.__cause__, errors.OfflineModeIsEnabled):
+            return "offline mode is on, and it is not cached. Unset HF_HUB_OFFLINE to download it."
+        case errors.LocalEntryNotFoundError():
+            return (
+                f"it is not cached, and the hub is offline or out of reach "
+                f"({summary(error.__cause__ or error)}). Check the connection."
+            )
+    return f"the download failed ({summary(error)}). Check the connection and the disk."

@@ -37,30 +37,49 @@ class Saved:
 
 def find_model(name: Name) -> Saved:
     folder = find_folder(name, "model", MODEL_CONFIG)
-    if ADAPTER_CONFIG in folder.files and not folder.has_any(*_MODEL_WEIGHTS):
+    settings = folder.json(MODEL_CONFIG)
+    weights = _weight_names(folder, settings)
+    if ADAPTER_CONFIG in folder.files and not folder.has_any(*weights):
         raise InputError(f"{folder} is an adapter, not a model. Name it with --adapter.")
     if MODEL_CONFIG not in folder.files:
         raise InputError(
             f"{folder} is not a model: it has no {MODEL_CONFIG}. Name a folder that "
             "save_pretrained wrote, or a hub id."
         )
-    settings = folder.json(MODEL_CONFIG)
     _check_quantisation(folder, settings)
-    files = folder.weight_files(*_MODEL_WEIGHTS)
+    files = folder.weight_files(*weights)
     return Saved(folder, settings, files, folder.pin([MODEL_CONFIG, *TEXT_FILES, *files]))
+
+
+def _weight_names(folder: Folder, settings: dict[str, Any]) -> tuple[str, ...]:
+    named = settings.get("transformers_weights")
+    if named is None:
+        return _MODEL_WEIGHTS
+    if not isinstance(named, str) or not named.endswith(
+        (".safetensors", ".safetensors.index.json")
+    ):
+        raise InputError(
+            f"The {MODEL_CONFIG} of {folder} sets transformers_weights to {named!r}. Name a "
+            "safetensors file or index there."
+        )
+    return (named,)
 
 
 def find_adapter(name: Name) -> Saved:
     folder = find_folder(name, "adapter", ADAPTER_CONFIG)
+    nested = [] if ADAPTER_CONFIG in folder.files else _nested_adapters(folder)
+    if folder.commit and len(nested) == 1:
+        folder = nested[0]
     if ADAPTER_CONFIG in folder.files:
         settings = {"peft_type": None} | folder.json(ADAPTER_CONFIG)
         files = folder.weight_files(*_ADAPTER_WEIGHTS)
         pinned = [ADAPTER_CONFIG, MODEL_CONFIG, *TEXT_FILES, *files]
         return Saved(folder, settings, files, folder.pin(pinned))
     files = [file for file in folder.files if file.lower().endswith(".json")]
-    nested = sorted(str(config.parent) for config in folder.path.glob(f"*/{ADAPTER_CONFIG}"))
     if nested:
-        raise InputError(f"{folder} holds its adapters in folders. Name one: {some(nested)}.")
+        raise InputError(
+            f"{folder} holds its adapters in folders. Name one: {some(map(str, nested))}."
+        )
     if MODEL_CONFIG in folder.files and folder.has_any(*_MODEL_WEIGHTS):
         raise InputError(f"{folder} is a whole model, not an adapter. Name it with --model.")
     if folder.commit or not files or folder.has_any(*_ADAPTER_WEIGHTS):
@@ -69,6 +88,12 @@ def find_adapter(name: Name) -> Saved:
             "save_pretrained or lora_graph.adapters.save_adapter wrote."
         )
     return Saved(folder, {}, [], folder.pin(files))
+
+
+def _nested_adapters(folder: Folder) -> list[Folder]:
+    configs = {file for file in folder.files if file.endswith(f"/{ADAPTER_CONFIG}")}
+    configs |= {str(f.relative_to(folder.path)) for f in folder.path.glob(f"*/{ADAPTER_CONFIG}")}
+    return [folder.sub(config.removesuffix(ADAPTER_CONFIG)) for config in sorted(configs)]
 
 
 def is_four_bit(settings: dict[str, Any]) -> bool:
