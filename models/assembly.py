@@ -12,7 +12,9 @@ from lora_graph.errors import InputError
 from lora_graph.manifest.bundle import Pin
 from lora_graph.models import builtin
 from lora_graph.models.live import bind_inputs, innermost, lazy_copy
+from lora_graph.models.pooling import add_steps
 from lora_graph.models.saved import Saved
+from lora_graph.models.sentence import Pipeline, live_pipeline
 from lora_graph.models.source import Source
 from lora_graph.models.text import PlainTokenizer, given_tokenizer
 from lora_graph.models.unmerged import Unmerged
@@ -29,12 +31,17 @@ def assemble(model: Any, inputs: Any, adapter: Saved | None, tokenizer: Any) -> 
     if adapter and adapter.settings:
         peft_options.check_saved(adapter.settings, adapter.folder.name)
         tensors = stored_tensors(map(adapter.folder.fetch, adapter.weight_files))
+    pipeline = model.pipeline if isinstance(model, Saved) else live_pipeline(model)
+    live = model
+    if pipeline and not isinstance(model, Saved):
+        live, tokenizer = model[0].auto_model, tokenizer or model[0].tokenizer
+    pipeline = (adapter and adapter.pipeline) or pipeline
     with (
         warnings.catch_warnings(action="ignore"),
         torch.random.fork_rng([]),
         torch.inference_mode(False),
     ):
-        base, notes = _lazy_base(model, adapter, tensors)
+        base, notes = _lazy_base(live, adapter, tensors, pipeline)
         unmerged = Unmerged(base)
         before = {path: recipe_of(p) for path, p in base.named_parameters(remove_duplicate=False)}
         if model is None:
@@ -45,6 +52,8 @@ def assemble(model: Any, inputs: Any, adapter: Saved | None, tokenizer: Any) -> 
             load_peft(base, adapter.settings, tensors, adapter.folder.name)
         elif adapter:
             unmerged.load_json(adapter.folder.path)
+        if pipeline and _is_transformers(base) and base.base_model is base:
+            add_steps(base, pipeline)
         module, weights, updates = unmerged.separate()
     source = Source(module, weights, updates, {}, {}, unmerged.reference, _pin(model), notes=notes)
     source.adapter = adapter.pin.result() if adapter else None
@@ -63,7 +72,7 @@ def assemble(model: Any, inputs: Any, adapter: Saved | None, tokenizer: Any) -> 
     elif _is_transformers(module):
         from lora_graph.models.describe import describe
 
-        describe(source, base, model if isinstance(model, Saved) else None, adapter)
+        describe(source, base, model if isinstance(model, Saved) else None, adapter, pipeline)
     elif inputs is None:
         raise InputError(
             f"lora-graph cannot tell what a {type(module).__name__} takes. Pass example inputs: "
@@ -75,12 +84,15 @@ def assemble(model: Any, inputs: Any, adapter: Saved | None, tokenizer: Any) -> 
 
 
 def _lazy_base(
-    model: Any, adapter: Saved | None, tensors: dict[str, Recipe]
+    model: Any, adapter: Saved | None, tensors: dict[str, Recipe], pipeline: Pipeline | None
 ) -> tuple[nn.Module, list[str]]:
     if isinstance(model, Saved):
         from lora_graph.models.pretrained import load_pretrained
 
-        return load_pretrained(model, adapter.settings if adapter else {}, tensors)
+        options = adapter.settings if adapter else {}
+        if pipeline and not (options.get("task_type") or options.get("auto_mapping")):
+            options = options | {"task_type": pipeline.task_type}
+        return load_pretrained(model, options, tensors)
     if model is not None and not isinstance(model, nn.Module):
         raise InputError(
             f"The model is a {type(model).__name__}. Pass an nn.Module, a folder or a hub id."

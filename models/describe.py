@@ -5,21 +5,25 @@ from pathlib import Path
 from typing import Any, cast
 
 from lora_graph.errors import InputError
-from lora_graph.models import tasks
+from lora_graph.models import tasks, text_tasks
 from lora_graph.models.folders import Folder, cached_folder
 from lora_graph.models.pretrained import quietly
 from lora_graph.models.saved import MODEL_CONFIG, Saved, is_four_bit
+from lora_graph.models.sentence import Pipeline
 from lora_graph.models.source import Source
 from lora_graph.models.text import has_vocabulary, load_tokenizer, stop_tokens
-from lora_graph.phrases import some
-from lora_graph.private.torch import own_modules
 from lora_graph.private.transformers import commit_of
-from lora_graph.weights.read import read
 
 _GENERATOR_INPUTS = {"input_ids", "attention_mask"}
 
 
-def describe(source: Source, reference: Any, saved: Saved | None, adapter: Saved | None) -> None:
+def describe(
+    source: Source,
+    reference: Any,
+    saved: Saved | None,
+    adapter: Saved | None,
+    pipeline: Pipeline | None,
+) -> None:
     model: Any = source.module
     tasks.check_one_stack(type(model), model.config, source.model.name)
     source.context = tasks.context(model)
@@ -33,16 +37,19 @@ def describe(source: Source, reference: Any, saved: Saved | None, adapter: Saved
         source.constants |= {"use_cache": False}
     source.constants.pop("return_dict", None)
     if source.causal_lm and tasks.is_multimodal(model):
-        _keep_to_text(source, reference)
-    if model.main_input_name == "input_ids":
-        _add_text(source, saved.folder if saved else _origin(source), adapter)
+        source.notes.append(tasks.text_only_note(source.model.name))
     for config in (model.config, reference.config):
         config.return_dict = True
-        # A decoder that classifies finds each row's last token by its padding.
-        text = config.get_text_config()
-        if not source.causal_lm and getattr(text, "pad_token_id", ...) is None:
-            pad = getattr(source.tokenizer, "pad_token_id", None)
-            text.pad_token_id = -1 if pad is None else pad
+    if model.main_input_name == "input_ids":
+        base = saved.folder if saved else _origin(source)
+        _add_text(source, base, adapter)
+        if text_tasks.is_classifier(model):
+            # An adapter does not record the padding token that its trainer took from the tokenizer.
+            pad = getattr(source.tokenizer, "pad_token_id", None) if adapter else None
+            for one in (model, reference):
+                text_tasks.find_rows_ends(one, text_tasks.NO_TOKEN if pad is None else pad)
+        folders = [folder for folder in (base, adapter and adapter.folder) if folder]
+        text_tasks.add_task(source, pipeline, folders)
     if saved and adapter:
         _note_other_base(source, saved, adapter)
 
@@ -103,34 +110,6 @@ def _origin(source: Source) -> Folder | None:
                     "has no tokenizer. Pass yours as tokenizer=."
                 )
     return None
-
-
-def _keep_to_text(source: Source, reference: Any) -> None:
-    model: Any = source.module
-    text = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
-    outside = [path for path, parameter in model.named_parameters() if parameter not in text]
-    saved_whole = tuple(
-        f"{p}." for p, m in reference.named_modules() if "modules_to_save" in own_modules(m)
-    )
-    # Targets such as q_proj also match an image tower, whose B stays zero in training on text.
-    touched = [
-        path
-        for path in outside
-        if path.startswith(saved_whole)
-        or any(
-            u.magnitude or (read(u.left).any() and read(u.right).any())
-            for u in source.updates.get(path, ())
-        )
-    ]
-    if touched:
-        raise InputError(
-            f"The adapter changes {some(touched)}, outside the text model, and lora-graph exports "
-            "only the text model of a multimodal checkpoint. Train it on the text model alone, "
-            "with exclude_modules."
-        )
-    for path in outside:
-        source.updates.pop(path, None)
-    source.notes.append(tasks.text_only_note(source.model.name))
 
 
 def _note_other_base(source: Source, saved: Saved, adapter: Saved) -> None:

@@ -97,11 +97,12 @@ def _is_four_bit(parameter: Any) -> bool:
 def _recipe(path: str, parameter: Any) -> Recipe:
     if _is_four_bit(parameter):
         if getattr(parameter.quant_state, "packing_format_for_cpu", False):
-            from bitsandbytes.functional import _convert_weight_packed_for_cpu_inverse as unpack
-
-            packed, state = unpack(parameter.data, copy.deepcopy(parameter.quant_state))
-        else:
-            packed, state = parameter.data, parameter.quant_state
+            raise InputError(
+                f"bitsandbytes repacked {path} for this processor when the model first ran in eval "
+                "mode, and rounded its scales. Pass the folder of the saved 4-bit base and that of "
+                "the adapter, or load the model again and export it before it runs."
+            )
+        packed, state = parameter.data, parameter.quant_state
         parts = tuple((name, Values(part)) for name, part in state.as_dict(packed=True).items())
         return FourBit(Values(packed.view(torch.uint8)), parts, tuple(state.shape))
     if type(parameter) is not nn.Parameter and type(parameter.data) is not torch.Tensor:

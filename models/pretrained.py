@@ -1,7 +1,7 @@
 """A transformers checkpoint as a model whose parameters are lazy, loaded by transformers' code."""
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,7 +31,7 @@ from lora_graph.weights.read import read
 
 
 def load_pretrained(
-    saved: Saved, options: dict[str, Any], keys: Iterable[str]
+    saved: Saved, options: dict[str, Any], keys: Collection[str]
 ) -> tuple[Any, list[str]]:
     """As the class that an adapter with these options and keys was trained on, with any notes."""
     with quietly():
@@ -40,8 +40,8 @@ def load_pretrained(
         tasks.check_one_stack(cls, config, saved.folder.name)
         text = config.get_text_config()
         if text is config or cls.config_class is not type(text):
-            return _load(cls, config, saved.folder, saved.weight_files)
-        model, notes = _load(cls, text, saved.folder, saved.weight_files)
+            return _load(cls, config, saved, keys)
+        model, notes = _load(cls, text, saved, keys)
         return model, [*notes, tasks.text_only_note(saved.folder.name)]
 
 
@@ -65,9 +65,10 @@ def _read_config(folder: Folder, settings: dict[str, Any]) -> Any:
         return cls.from_dict(used, name_or_path=folder.name)
 
 
-def _load(cls: Any, config: Any, folder: Folder, files: list[str]) -> tuple[Any, list[str]]:
+def _load(cls: Any, config: Any, saved: Saved, keys: Collection[str]) -> tuple[Any, list[str]]:
     """The steps of from_pretrained, but a weight that the files lack stays missing."""
-    tensors = stored_tensors(map(folder.fetch, files))
+    folder = saved.folder
+    tensors = stored_tensors(map(folder.fetch, saved.weight_files))
     state = {key: Lazy(recipe) for key, recipe in join_four_bit(tensors).items()}
     config.dtype = torch.float32
     use_eager_kernels(config)
@@ -87,7 +88,7 @@ def _load(cls: Any, config: Any, folder: Folder, files: list[str]) -> tuple[Any,
             f"The weights of {folder} do not fit its config.json: {some(sorted(misfits))}. Save "
             "the model again with save_pretrained."
         )
-    _complete(model, report)
+    _complete(model, report, any(key.endswith(".pooler.dense.weight") for key in keys))
     # Another task's head is left over as a rule, but a part of the model itself is not.
     parts = tuple(
         f"{path}." for path, m in model.named_modules() if isinstance(m, torch.nn.ModuleList)
@@ -97,7 +98,7 @@ def _load(cls: Any, config: Any, folder: Folder, files: list[str]) -> tuple[Any,
     return model.eval(), [note] if unused else []
 
 
-def _complete(model: Any, report: Any) -> None:
+def _complete(model: Any, report: Any, adapter_has_pooler: bool) -> None:
     """Tie weights, and compute the buffers and fixed tables that checkpoints leave out."""
     model.tie_weights(missing_keys=report.missing_keys, recompute_mapping=False)
     absent = set(report.missing_keys)
@@ -105,7 +106,8 @@ def _complete(model: Any, report: Any) -> None:
     computed = absent - (report.missing_keys & dict(model.named_parameters()).keys())
     materialise(model, computed)
     optional_pooler = "add_pooling_layer" in inspect.signature(type(model.base_model)).parameters
-    if optional_pooler and model.base_model is model and "pooler.dense.weight" in absent:
+    lacks_pooler = "pooler.dense.weight" in absent and not adapter_has_pooler
+    if optional_pooler and model.base_model is model and lacks_pooler:
         model.pooler = None
     torch.default_generator.manual_seed(0)
     model.initialize_weights()

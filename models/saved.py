@@ -8,6 +8,7 @@ from typing import Any
 from lora_graph.errors import InputError
 from lora_graph.manifest.bundle import Pin
 from lora_graph.models.folders import Folder, find_folder
+from lora_graph.models.sentence import Pipeline, read_pipeline
 from lora_graph.models.text import TEXT_FILES
 from lora_graph.phrases import some
 
@@ -25,18 +26,22 @@ class Saved:
     settings: dict[str, Any]  # of its config file; a folder of JSON adapters has none
     weight_files: list[str]
     pin: Future[Pin]
+    pipeline: Pipeline | None = None
 
     @property
     def base(self) -> str | None:
         """The model that an adapter names."""
         name, revision = map(self.settings.get, ("base_model_name_or_path", "revision"))
-        if not name:
+        if not name or not isinstance(name, str):
             return None
-        return f"{name}@{revision}" if revision and not os.path.isdir(name) else str(name)  # noqa: PTH112
+        return f"{name}@{revision}" if revision and not os.path.isdir(name) else name  # noqa: PTH112
 
 
 def find_model(name: Name) -> Saved:
-    folder = find_folder(name, "model", MODEL_CONFIG)
+    folder = top = find_folder(name, "model", MODEL_CONFIG)
+    pipeline = read_pipeline(top)
+    if pipeline and pipeline.model.folder and MODEL_CONFIG not in top.files:
+        folder = pipeline.model.folder  # where sentence-transformers' first versions put it
     settings = folder.json(MODEL_CONFIG)
     weights = _weight_names(folder, settings)
     if ADAPTER_CONFIG in folder.files and not folder.has_any(*weights):
@@ -48,7 +53,10 @@ def find_model(name: Name) -> Saved:
         )
     _check_quantisation(folder, settings)
     files = folder.weight_files(*weights)
-    return Saved(folder, settings, files, folder.pin([MODEL_CONFIG, *TEXT_FILES, *files]))
+    inside = folder.path.relative_to(top.path)
+    pinned = [str(inside / file) for file in (MODEL_CONFIG, *TEXT_FILES, *files)]
+    pinned += pipeline.files if pipeline else []
+    return Saved(folder, settings, files, top.pin(pinned), pipeline)
 
 
 def _weight_names(folder: Folder, settings: dict[str, Any]) -> tuple[str, ...]:
@@ -74,7 +82,9 @@ def find_adapter(name: Name) -> Saved:
         settings = {"peft_type": None} | folder.json(ADAPTER_CONFIG)
         files = folder.weight_files(*_ADAPTER_WEIGHTS)
         pinned = [ADAPTER_CONFIG, MODEL_CONFIG, *TEXT_FILES, *files]
-        return Saved(folder, settings, files, folder.pin(pinned))
+        pipeline = read_pipeline(folder)
+        pinned += pipeline.files if pipeline else []
+        return Saved(folder, settings, files, folder.pin(pinned), pipeline)
     files = [file for file in folder.files if file.lower().endswith(".json")]
     if nested:
         raise InputError(

@@ -1,5 +1,6 @@
 """Which transformers class a checkpoint is, and what its forward takes."""
 
+import copy
 import inspect
 from collections.abc import Iterable
 from typing import Any
@@ -15,7 +16,7 @@ _BY_TASK = {
     "SEQ_CLS": (auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,),
     "TOKEN_CLS": (auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,),
     "QUESTION_ANS": (auto.MODEL_FOR_QUESTION_ANSWERING_MAPPING,),
-    "FEATURE_EXTRACTION": (auto.MODEL_MAPPING,),
+    "FEATURE_EXTRACTION": (auto.MODEL_MAPPING, auto.MODEL_FOR_TEXT_ENCODING_MAPPING),
 }
 FILLS = {"attention_mask": 1, "token_type_ids": 0}
 _BATCH, _LENGTH, _SAMPLES = 2, 7, 4000
@@ -42,10 +43,21 @@ def choose_class(config: Any, options: dict[str, Any], keys: Iterable[str]) -> A
     if text and any(path[:2] == ["model", "layers"] for path in paths):
         return text[0]
     # A key's first part tells a bare model from one with a head, whatever the task says.
-    if task == "FEATURE_EXTRACTION" and [own[0].base_model_prefix] in (path[:1] for path in paths):
+    firsts = {part for path in paths for part in path[:1]}
+    has_prefix = own[0].base_model_prefix in firsts
+    if task == "FEATURE_EXTRACTION" and has_prefix:
         return own[0]
+    # transformers' own add_adapter saves neither a task nor a class.
+    is_untold = task not in _BY_TASK and not trained and firsts and not has_prefix
+    if is_untold and bare and own[0] not in bare and firsts <= _parts(bare[0], config):
+        return bare[0]
     for_task = _classes(config, task)
     return next((cls for cls in own if cls in for_task), (for_task or own)[0])
+
+
+def _parts(cls: Any, config: Any) -> set[str]:
+    with torch.device("meta"):
+        return {name for name, _ in cls(copy.deepcopy(config)).named_children()}
 
 
 def _classes(config: Any, task: str) -> list[Any]:
@@ -66,7 +78,10 @@ def check_one_stack(cls: Any, config: Any, name: str) -> None:
 
 
 def text_only_note(name: str) -> str:
-    return f"{name} is multimodal. The bundle holds its text model, and takes only text."
+    return (
+        f"{name} is multimodal. The bundle holds its text model, and takes only text: images are "
+        "not served, nor is audio."
+    )
 
 
 def is_causal_lm(model: Any) -> bool:
@@ -83,7 +98,7 @@ def example_inputs(model: Any) -> tuple[dict[str, torch.Tensor], dict[str, int]]
     random = torch.Generator().manual_seed(0)
     if main == "input_ids":
         ids = torch.randint(vocabulary_rows(model), (_BATCH, _LENGTH), generator=random)
-        takes = inspect.signature(model.forward).parameters
+        takes = inspect.signature(type(model).forward).parameters
         defaults = {} if is_causal_lm(model) else {n: FILLS[n] for n in FILLS if n in takes}
         if not getattr(config, "type_vocab_size", 0):
             defaults.pop("token_type_ids", None)
@@ -114,4 +129,14 @@ def context(model: Any) -> int | None:
         is_padded = isinstance(table, torch.nn.Embedding) and table.padding_idx is not None
         if is_padded and len(table.weight) == length and table is not model.get_input_embeddings():
             return length - table.padding_idx - 1
-    return length
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    by_layer_type = [one for one in rope.values() if isinstance(one, dict)]
+    return min(_stretched(length, one) for one in by_layer_type or [rope])
+
+
+def _stretched(length: int, rope: dict[str, Any]) -> int:
+    """Model cards say to add a scaling to the config, and leave max_position_embeddings alone."""
+    trained = rope.get("original_max_position_embeddings") or length
+    if rope.get("rope_type") not in ("yarn", "linear") or length < trained:
+        return length
+    return max(length, int(trained * (rope.get("factor") or 1)))

@@ -4,6 +4,7 @@ import numpy as np
 import tiny
 import torch
 import transformers
+from sentence_transformers import SentenceTransformer
 
 import lora_graph
 from lora_graph.runtime import load
@@ -54,6 +55,10 @@ def check_encoder(name, model, adapter, ranks, out):
         inputs = {"pixel_values": torch.rand(3, 3, 224, 224)}
     with load(out) as bundle:
         results = bundle.run({spec.name: inputs[spec.name].numpy() for spec in manifest.inputs})
-    expected = model(**inputs)
+    expected = dict(model(**inputs))
+    if name.startswith("sentence-transformers/"):
+        library = SentenceTransformer(name, device="cpu")
+        library.load_adapter(str(adapter))
+        expected["sentence_embedding"] = library.encode(TEXTS)
     assert set(results) == set(expected)
     return manifest, max(error(results[key], expected[key]) for key in results)

@@ -10,6 +10,7 @@ from peft.utils.other import ModulesToSaveWrapper
 from torch import nn
 
 from lora_graph.adapters import peft_options
+from lora_graph.adapters.expert_layouts import follow_layout
 from lora_graph.adapters.renaming import follow_renames
 from lora_graph.adapters.resizing import cover_added_tokens, fit_tables
 from lora_graph.errors import InputError
@@ -46,11 +47,16 @@ def load_peft(
             "again with PeftModel.save_pretrained."
         )
     state = {key.removeprefix(PREFIX): Lazy(recipe) for key, recipe in tensors.items()}
+    if getattr(model, "pooler", ...) is None:
+        # The base has no pooler, so it was random in training, and the bundle has none.
+        state = {key: tensor for key, tensor in state.items() if not key.startswith("pooler.")}
     try:
         config = _config(options)
         state = follow_renames(model, config, state)
         fit_tables(model, state, options.get("trainable_token_indices"))
         _inject(model, config)
+        follow_layout(model, options, state, NAME, adapter)
+        fill_meta_parameters(model)
     except InputError:
         raise
     except Exception as error:  # PEFT checks few of its options before it uses them
@@ -89,7 +95,6 @@ def _inject(model: nn.Module, config: LoraConfig) -> None:
     if hasattr(model, "peft_config"):
         raise InputError("The model has a PEFT adapter already. Pass its base, or no adapter.")
     PlainInjector(model, config, NAME, low_cpu_mem_usage=True)
-    fill_meta_parameters(model)
 
 
 def _assign(model: nn.Module, config: LoraConfig, state: dict[str, Lazy], adapter: str) -> None:

@@ -1,7 +1,9 @@
 """What becomes of each option of PEFT's LoraConfig. Imports no torch."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 
 from lora_graph.errors import InputError
 
@@ -49,12 +51,43 @@ REFUSED = {
         "its adapters, or keep several with --keep-adapter."
     ),
     "use_qalora": (
-        "QALoRA pools the inputs of a GPTQ base, which lora-graph does not read. Train a plain "
-        "LoRA on the unquantised or the bitsandbytes 4-bit model."
+        "QALoRA pools its inputs in groups, and PEFT computes it only inside GPTQ's own layers. "
+        "Train a plain LoRA on that base."
     ),
     "megatron_config": (
         "Its factors are slices of Megatron's layers. Convert the model and adapter to "
         "transformers' layout, and save the adapter without this option."
+    ),
+}
+
+# PEFT checks no option's type, and would take "false" for true.
+_Version = Annotated[str, Field(pattern=r"^\d+(\.\d+)*(\.?(dev|rc|a|b|post)\d*)*([@+].*)?$")]
+_Tokens = list[NonNegativeInt]
+_TYPES: dict[str, tuple[Any, str]] = {
+    "r": (PositiveInt, "a whole number above 0"),
+    "lora_alpha": (FiniteFloat, "a number"),
+    "rank_pattern": (dict[str, PositiveInt] | None, "an object of whole numbers above 0"),
+    "alpha_pattern": (dict[str, FiniteFloat] | None, "an object of numbers"),
+    "bias": (Literal["none", "all", "lora_only"], '"none", "all" or "lora_only"'),
+    "layers_to_transform": (int | list[int] | None, "a layer's number, or a list of them"),
+    "layer_replication": (list[list[int]] | None, "a list of [start, end] pairs"),
+    "trainable_token_indices": (_Tokens | dict[str, _Tokens] | None, "ids, in a list or in lists"),
+    "init_lora_weights": (bool | str | None, "true, false or a method's name"),
+    "peft_version": (_Version | None, 'a version, such as "0.18.1"'),
+    **dict.fromkeys(
+        ["use_rslora", "use_dora", "fan_in_fan_out", "lora_bias", "ensure_weight_tying"],
+        (bool | Literal[0, 1] | None, "true or false, without quotes"),
+    ),
+    **dict.fromkeys(
+        ["target_modules", "exclude_modules", "layers_pattern"],
+        (str | list[str] | None, "a pattern, or a list of names"),
+    ),
+    **dict.fromkeys(
+        ["target_parameters", "modules_to_save"], (list[str] | None, "a list of names")
+    ),
+    **dict.fromkeys(["base_model_name_or_path", "revision", "task_type"], (str | None, "a name")),
+    **dict.fromkeys(
+        ["auto_mapping", "use_bdlora", "kasa_config"], (dict | Literal[False] | None, "an object")
     ),
 }
 
@@ -103,11 +136,23 @@ def check_saved(options: Mapping[str, Any], adapter: str) -> None:
                 f"{adapter} sets {option}={value!r}, an option that lora-graph does not know. If "
                 f"it does not change the model, delete it from adapter_config.json. Else: {MERGE}"
             )
+        _check_type(option, value, adapter)
     start = start_of(options)
     if start not in PLAIN_STARTS + RESIDUAL_STARTS:
         unknown = f"lora-graph does not know what it does to the base. {MERGE}"
         reason = next((r for name, r in REFUSED_STARTS.items() if start.startswith(name)), unknown)
         raise InputError(f"{adapter} sets init_lora_weights={start!r}. {reason}")
+
+
+def _check_type(option: str, value: Any, adapter: str) -> None:
+    kind, wanted = _TYPES.get(option, (Any, ""))
+    try:
+        TypeAdapter(kind).validate_python(value, strict=True)
+    except ValidationError:
+        raise InputError(
+            f"{adapter} sets {option}={value!r:.80}, but {option} must be {wanted}. Mend "
+            "adapter_config.json."
+        ) from None
 
 
 def start_of(options: Mapping[str, Any]) -> str:

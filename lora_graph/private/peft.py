@@ -32,6 +32,15 @@ def cancel_kasa_truncation(layer: Any) -> None:
     getattr(layer, "_lora_kasa_truncation_deferred", set()).clear()
 
 
+def turn_factors(layer: Any, name: str) -> None:
+    """Swap which axis of a ParamWrapper's stack its lora_A reads. The factors lose their values."""
+    layer._did_swap_in_out_features = not layer._did_swap_in_out_features
+    layer.in_features, layer.out_features = layer.out_features, layer.in_features
+    width = layer.r[name] * layer.num_experts
+    layer.lora_A[name] = nn.Linear(layer.in_features, width, bias=False, device="meta")
+    layer.lora_B[name] = nn.Linear(width, layer.out_features, bias=False, device="meta")
+
+
 def set_disabled(layer: Any, disabled: bool) -> None:
     """`enable_adapters` would also change which parameters need gradients."""
     layer._disable_adapters = disabled

@@ -1,13 +1,17 @@
 """Checkpoints open as from_pretrained opens them, without their weights being read."""
 
+import json
 import subprocess
 import sys
 
+import httpx2
 import huggingface_hub
 import pytest
+import safetensors.torch
 import tiny
 import torch
 import transformers
+from bitsandbytes.functional import _convert_weight_packed_for_cpu
 from opened import assert_computes, edit_json, edit_tensors, four_bit
 
 from lora_graph.errors import InputError
@@ -57,6 +61,33 @@ def test_pickled_checkpoint(zipped, tmp_path):
     assert source.weights["lm_head.weight"] == source.weights["model.embed_tokens.weight"]
     file.write_bytes(file.read_bytes()[:-100])
     with pytest.raises(InputError, match="cut short"):
+        open_source(tmp_path)
+
+
+@pytest.mark.parametrize("named", ["other.safetensors", "parts/other.safetensors.index.json"])
+def test_the_file_that_transformers_weights_names_is_read(named, folder):
+    other = tiny.save(tiny.model(seed=5), folder / "parts", max_shard_size="500KB")
+    shards = json.loads((other / "model.safetensors.index.json").read_text())["weight_map"]
+    index = {"metadata": {}, "weight_map": {key: f"parts/{file}" for key, file in shards.items()}}
+    (other / "other.safetensors.index.json").write_text(json.dumps(index))
+    safetensors.torch.save_model(tiny.model(seed=6), folder / "other.safetensors")
+    edit_json(folder / "config.json", transformers_weights=named)
+    assert_opens_as_pretrained(folder, open_source(folder))
+
+
+def test_shards_in_a_subfolder_are_read_and_pinned(tmp_path):
+    tiny.save(tiny.model(), tmp_path, max_shard_size="500KB")
+    index = tmp_path / "model.safetensors.index.json"
+    (tmp_path / "shards").mkdir()
+    shards = [f.rename(tmp_path / "shards" / f.name) for f in [*tmp_path.glob("*.safetensors")]]
+    index.write_text(index.read_text().replace('"model-0', '"shards/model-0'))
+    source = open_source(tmp_path)
+    assert_opens_as_pretrained(tmp_path, source)
+    edit_tensors(shards[0], lambda tensors: {key: -value for key, value in tensors.items()})
+    with pytest.raises(InputError, match="has changed"):
+        reopen(source.model)
+    index.write_text(index.read_text().replace("shards/", "../"))
+    with pytest.raises(InputError, match="lies outside"):
         open_source(tmp_path)
 
 
@@ -131,14 +162,17 @@ def hub(tmp_path, monkeypatch):
 
     def download(repo, file, revision):
         Hub.fetched.append((file, revision))
+        (Hub.cache / file).parent.mkdir(parents=True, exist_ok=True)
         (Hub.cache / file).write_bytes((Hub.served / file).read_bytes())
 
     def snapshot(repo, revision, allow_patterns):
-        download(repo, allow_patterns, revision)
+        if (Hub.served / allow_patterns).exists():
+            download(repo, allow_patterns, revision)
         return Hub.cache
 
     def tree(repo, revision):
-        return [huggingface_hub.RepoFile(path=f.name, size=1, oid="") for f in Hub.served.iterdir()]
+        files = [f.relative_to(Hub.served) for f in Hub.served.rglob("*") if f.is_file()]
+        return [huggingface_hub.RepoFile(path=str(file), size=1, oid="") for file in files]
 
     Hub.cache.mkdir()
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
@@ -166,6 +200,44 @@ def test_hub_adapter_at_a_revision(hub, folder):
     assert hub.fetched == [("adapter_config.json", "v2"), ("adapter_model.safetensors", commit)]
 
 
+def test_hub_adapter_in_a_subfolder(hub, folder):
+    adapted = tiny.adapt(tiny.model())
+    tiny.save(adapted, hub.served / "runs/sft", base=folder)
+    for name in ("owner/adapters", "owner/adapters/runs/sft@v2"):
+        source = open_source(adapter=name)
+        assert_computes(source, tiny.logits(adapted, IDS), input_ids=IDS)
+    assert reopen(source.model, source.adapter).adapter.name == "owner/adapters/runs/sft"
+    tiny.save(adapted, hub.served / "dpo", base=folder)
+    with pytest.raises(InputError, match="owner/adapters/dpo, owner/adapters/runs/sft"):
+        open_source(adapter="owner/adapters")
+    with pytest.raises(InputError, match="no folder rl"):
+        open_source(adapter="owner/adapters/rl")
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "message"),
+    [
+        (404, "RevisionNotFound", "no such revision"),
+        (403, "GatedRepo", "gated.*hf auth login"),
+        (404, "RepoNotFound", "no such repository"),
+        (None, None, "offline mode is on"),
+    ],
+)
+def test_the_hub_s_errors_have_their_own_causes(status, code, message, tmp_path, monkeypatch):
+    def answer(request):
+        if status is None:
+            raise huggingface_hub.errors.OfflineModeIsEnabled
+        return httpx2.Response(status, headers={"X-Error-Code": code})
+
+    client = httpx2.Client(transport=httpx2.MockTransport(answer))
+    monkeypatch.setattr(huggingface_hub.hf_api, "get_session", lambda: client)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", status is None)
+    with pytest.raises(InputError, match=message) as refusal:
+        open_source("owner/model@v9")
+    assert ("login" in str(refusal.value)) == (code in ("GatedRepo", "RepoNotFound"))
+
+
 def test_real_hub_model_is_pinned_by_commit():
     source = open_source(f"{SMOL}@main")
     assert (source.model.kind, source.model.name, len(source.model.commit)) == ("hub", SMOL, 40)
@@ -181,6 +253,10 @@ def test_four_bit_base_is_the_model_that_was_trained(nested, storage, tmp_path):
     trained, adapter, twin = four_bit(tmp_path, nested, storage, use_dora=nested)
     expected = tiny.logits(twin, IDS)
     assert_computes(open_source(adapter=adapter), expected, input_ids=IDS)
-    tiny.logits(trained, IDS)  # bitsandbytes may repack its weights as it first runs
     assert_computes(open_source(trained), expected, input_ids=IDS)
+    # As bitsandbytes does on the first call, if the processor has AVX-512 BF16.
+    weight = trained.get_decoder().layers[0].mlp.up_proj.base_layer.weight
+    weight.data, _ = _convert_weight_packed_for_cpu(weight.data, weight.quant_state)
+    with pytest.raises(InputError, match=r"repacked.*Pass the folder"):
+        open_source(trained)
     assert str(tmp_path / "nf4") in open_source(tmp_path / "plain", adapter=adapter).notes[0]
