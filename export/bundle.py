@@ -3,20 +3,17 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import onnx
 import xxhash
 
 from lora_graph.export.destination import staging
+from lora_graph.export.graphs import RankGraphs, write_graphs
 from lora_graph.export.kept import split_kept, write_kept
-from lora_graph.export.stages import cut
+from lora_graph.export.listing import list_files
 from lora_graph.export.text import write_text
 from lora_graph.manifest import Manifest
 from lora_graph.manifest.bundle import (
-    MANIFEST_FILE,
-    MODEL_FILE,
     RECIPES_FILE,
     WEIGHTS_FILE,
-    File,
     rank_folder,
     stamp,
 )
@@ -28,7 +25,7 @@ from lora_graph.weights.storage import Plan
 def publish(
     out: Path,
     manifest: Manifest,
-    models: Sequence[onnx.ModelProto],
+    graphs: Sequence[RankGraphs],
     plans: Sequence[Plan],
     source: Source,
     *,
@@ -42,10 +39,10 @@ def publish(
 
     `shortcuts` give the same bytes as `plans` do, with less work.
     """
-    split = split_kept(source, kept, models, plans)
+    split = split_kept(source, kept, graphs, plans)
     with staging(out, sum(plan.size for plan in plans)) as folder:
-        write_ranks(folder, manifest, models, shortcuts or plans)
-        write_kept(folder, manifest, kept, split, models, plans)
+        write_ranks(folder, manifest, graphs, shortcuts or plans)
+        write_kept(folder, manifest, kept, split, graphs)
         model = serial.Parameters(source.weights, source.updates, source.untouched)
         notes = manifest.notes[len(source.notes) :]
         serial.save(folder / RECIPES_FILE, plans, model, custom_passes, arguments, notes)
@@ -67,7 +64,7 @@ def seal(
 
 
 def write_ranks(
-    folder: Path, manifest: Manifest, models: Sequence[onnx.ModelProto], plans: Sequence[Plan]
+    folder: Path, manifest: Manifest, graphs: Sequence[RankGraphs], plans: Sequence[Plan]
 ) -> None:
     folders = [folder / rank_folder(rank) for rank in range(manifest.ranks)]
     for path in folders:
@@ -77,33 +74,11 @@ def write_ranks(
     )
     # From the content alone, so that the same export has the same id however it was made.
     digest = xxhash.xxh3_64()
-    for shard, model, weights in zip(manifest.shards, models, written.values(), strict=True):
+    for shard, rank, weights in zip(manifest.shards, graphs, written.values(), strict=True):
         shard.weights = weights
-        digest.update(model.graph.SerializeToString(deterministic=True))
+        digest.update(rank.plain.graph.SerializeToString(deterministic=True))
         digest.update("".join(weight.checksum for weight in weights).encode())
     manifest.export_id = digest.hexdigest()
-    for rank, (path, model) in enumerate(zip(folders, models, strict=True)):
-        label = stamp(manifest.export_id, rank)
-        writer.write_stamp(path / WEIGHTS_FILE, label)
-        names = [MODEL_FILE, *(stage.file for stage in manifest.schedule)]
-        for name, piece in zip(names, [model, *cut(model)], strict=True):
-            piece.doc_string = label
-            (path / name).write_bytes(piece.SerializeToString(deterministic=True))
-
-
-def list_files(folder: Path, manifest: Manifest) -> None:
-    """Record every small file's checksum, and write the manifest."""
-    manifest.files = _checksums(folder, "*", MANIFEST_FILE)
-    for rank, shard in enumerate(manifest.shards):
-        shard.files = _checksums(folder / rank_folder(rank), "**/*", WEIGHTS_FILE)
-    manifest.write(folder)
-
-
-def _checksums(folder: Path, pattern: str, besides: str) -> dict[str, File]:
-    files = {}
-    for path in sorted(folder.glob(pattern)):
-        if path.is_file() and path != folder / besides:
-            content = path.read_bytes()
-            file = File(size=len(content), checksum=xxhash.xxh3_64_hexdigest(content))
-            files[path.relative_to(folder).as_posix()] = file
-    return files
+    for index, path in enumerate(folders):
+        writer.write_stamp(path / WEIGHTS_FILE, stamp(manifest.export_id, index))
+    write_graphs(folder, manifest, graphs)

@@ -6,7 +6,8 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from glob import escape
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from lora_graph.manifest.bundle import MANIFEST_FILE, WEIGHTS_FILE, rank_folder
 from lora_graph.phrases import some
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_claim: ContextVar[Path | None] = ContextVar("claim", default=None)
 
 
 def check_destination(out: Path) -> None:
@@ -54,6 +56,19 @@ def _strangers(folder: Path) -> list[str]:
 
 
 @contextmanager
+def claimed(out: Path) -> Iterator[None]:
+    """Wait for whoever else is replacing the folder `out`, and keep the next one waiting."""
+    out = out.resolve()
+    with ExitStack() as stack:
+        while out.is_dir() and _claim.get() != out:
+            descriptor = stack.enter_context(_locked(out, wait=True))
+            # It may have been replaced meanwhile, and then the lock is on the old folder.
+            if os.path.samestat(os.fstat(descriptor), out.stat()):
+                stack.callback(_claim.reset, _claim.set(out))
+        yield
+
+
+@contextmanager
 def staging(out: Path, size: int) -> Iterator[Path]:
     """A folder beside `out`, for about `size` bytes. It becomes `out` if the block succeeds."""
     check_destination(out)
@@ -70,22 +85,33 @@ def staging(out: Path, size: int) -> Iterator[Path]:
         )
     folder = out.with_name(prefix + secrets.token_hex(4))
     try:
-        folder.mkdir()
+        folder.mkdir(0o700 if out.exists() else 0o777)
+        if out.exists():
+            _copy_access(out, folder)
         with _locked(folder):
             yield folder
-            check_destination(out)  # it may have gained a file since
-            _swap(folder, out)
+            with claimed(out):
+                check_destination(out)  # it may have gained a file since
+                _swap(folder, out)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def _copy_access(old: Path, new: Path) -> None:
+    """Before any file is written, so that a private bundle is never open to others."""
+    for owner in ((-1, old.stat().st_gid), (old.stat().st_uid, -1)):
+        with suppress(PermissionError):
+            os.chown(new, *owner)
+    shutil.copystat(old, new)  # with its access control lists
+
+
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def _locked(folder: Path, wait: bool = False) -> Iterator[int]:
     """The lock dies with its process, which tells a killed export's folder from a running one's."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        yield descriptor
     finally:
         os.close(descriptor)
 

@@ -1,32 +1,53 @@
 """The manifest of a lowered program, less what only writing its files can tell."""
 
+import math
+
+import sympy
 from torch import fx
 
 from lora_graph.export.lowering.emitter import numpy_dtype
 from lora_graph.export.lowering.model import Lowered, collective_names, named_shape, output_names
-from lora_graph.graph import ops
-from lora_graph.graph.program import args, calls, dtype_of, facts, inputs, outputs, rank_programs
+from lora_graph.graph import meta, ops
+from lora_graph.graph.program import (
+    args,
+    calls,
+    dtype_of,
+    facts,
+    inputs,
+    is_tensor,
+    outputs,
+    rank_programs,
+    shape_of,
+)
 from lora_graph.manifest import Manifest
 from lora_graph.manifest.bundle import Rank, Replicated
-from lora_graph.manifest.graphs import Collective, Stage, State, TensorSpec
+from lora_graph.manifest.graphs import Collective, Decoder, Stage, State, TensorSpec
 from lora_graph.models.source import Source
 from lora_graph.weights.storage import Plan, parts
 
+_LONG, _LIVE_AT_ONCE = 4096, 4
 
-def draft_manifest(program: fx.GraphModule, lowered: list[Lowered], source: Source) -> Manifest:
+
+def draft_manifest(
+    program: fx.GraphModule, lowered: list[Lowered], source: Source, slots_by_row: bool
+) -> Manifest:
     known, ranks = facts(program), rank_programs(program)
     collectives = [_collective(*pair) for pair in enumerate(calls(ranks[0], *ops.COLLECTIVES))]
-    decoder = known.decoder and known.decoder.model_copy(update={"context": source.context})
+    decoder = known.decoder and _decoder(known.decoder, program, source)
     return Manifest(
+        entry="step" if decoder else "forward",
         export_id="",
         ranks=known.ranks,
         precision=known.precision,
         vocab_layout=known.layout,
-        inputs=[_input(node, source) for node in inputs(program)],
+        inputs=[_input(node, source) for node in inputs(program) if meta.DEFAULT not in node.meta],
         outputs=[_spec(*pair) for pair in zip(known.outputs, outputs(ranks[0]), strict=False)],
         max_sizes=known.max_sizes,
         min_sizes=known.min_sizes,
+        conditions=known.conditions,
         decoder=decoder,
+        task=source.task,
+        slots_by_row=slots_by_row,
         schedule=[
             Stage(file=f"stage{index}.onnx", collective=collective)
             for index, collective in enumerate([*collectives, None])
@@ -41,6 +62,28 @@ def draft_manifest(program: fx.GraphModule, lowered: list[Lowered], source: Sour
         replicated=[_as_stored(matrix, lowered[0].plan) for matrix in known.replicated],
         notes=[*source.notes, *known.notes],
     )
+
+
+def _decoder(decoder: Decoder, program: fx.GraphModule, source: Source) -> Decoder:
+    longest = facts(program).max_sizes.get(str(named_shape(inputs(program)[0])[1]))
+    pair_bytes = 0 if decoder.cached else sum(map(_pair_bytes, rank_programs(program)))
+    context = min(filter(None, [source.context, longest]), default=None)
+    return decoder.model_copy(update={"context": context, "pair_bytes": pair_bytes})
+
+
+def _pair_bytes(program: fx.GraphModule) -> int:
+    """A few times the largest value of a long sequence, by the pairs of its tokens."""
+    seq, sizes = shape_of(inputs(program)[0])[1], {sympy.Integer(0)}
+    for node in filter(is_tensor, program.graph.nodes):
+        sizes.add(sympy.prod(shape_of(node)) * sympy.Integer(dtype_of(node).itemsize))
+        if node.target is ops.attention:  # Its kernel holds every head's scores.
+            sizes.add(4 * seq**2 * (shape_of(args(node)[0])[2] // args(node)[5]))
+    largest = max(
+        size.xreplace({x: _LONG if x == seq else 1 for x in size.free_symbols})
+        for size in sizes
+        if size.has(seq) or size == 0
+    )
+    return math.ceil(_LIVE_AT_ONCE * int(largest) / _LONG**2)
 
 
 def _as_stored(matrix: Replicated, plan: Plan) -> Replicated:
@@ -79,12 +122,16 @@ def _collective(index: int, node: fx.Node) -> Collective:
 def _states(program: fx.GraphModule) -> list[State]:
     states, names = [], output_names(program)
     for node in inputs(program):
-        if "state" in node.meta:
-            (kind, place), past = node.meta["state"], _spec(str(node.target), node)
-            present = names[place]
+        if carried := node.meta.get(meta.STATE):
+            past = _spec(str(node.target), node)
             states.append(
                 State(
-                    past=past.name, present=present, kind=kind, dtype=past.dtype, shape=past.shape
+                    past=past.name,
+                    present=names[carried.output],
+                    kind=carried.kind,
+                    dtype=past.dtype,
+                    shape=past.shape,
+                    in_place=node.meta[meta.IN_PLACE],
                 )
             )
     return states

@@ -1,6 +1,6 @@
 """Kept adapters: left unfolded, split over the ranks, and chosen per call.
 
-Each is one small file a rank, whose tensors feed the slots of `slots.py`. It means the base with
+Each is one small file a rank, whose tensors feed the slots of `add_slots`. It means the base with
 that adapter alone, so its factors also take a folded adapter back out.
 """
 
@@ -8,17 +8,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import onnx
 import torch
 import xxhash
 from safetensors.torch import save
 
 from lora_graph.errors import InputError
-from lora_graph.export.slots import slot_names, slotted_weights, with_slots
-from lora_graph.export.stages import cut
+from lora_graph.export.graphs import RankGraphs, write_runnable
 from lora_graph.manifest import Manifest
 from lora_graph.manifest.bundle import KeptAdapter, rank_folder, stamp
+from lora_graph.manifest.task import Task
 from lora_graph.models.source import Source
+from lora_graph.passes.add_slots import slot_names
 from lora_graph.phrases import some
 from lora_graph.weights.factors import Changes, NotLowRank, changed_paths, factors
 from lora_graph.weights.read import blocks, read_block, sharing
@@ -31,11 +31,11 @@ Slots = dict[str, torch.Tensor]
 def split_kept(
     source: Source,
     kept: Mapping[str, Source],
-    models: Sequence[onnx.ModelProto],
+    graphs: Sequence[RankGraphs],
     plans: Sequence[Plan],
 ) -> dict[str, list[Slots]]:
     """Each kept adapter's tensors on each rank. Refuses one that slots cannot express exactly."""
-    slotted = [slotted_weights(*rank) for rank in zip(models, plans, strict=True)] if kept else []
+    slotted = [{slot.name for slot in rank.slotted.graph.input} for rank in graphs]
     split = {}
     for name, adapter in kept.items():
         try:
@@ -56,12 +56,11 @@ def write_kept(
     manifest: Manifest,
     kept: Mapping[str, Source],
     split: Mapping[str, list[Slots]],
-    models: Sequence[onnx.ModelProto],
-    plans: Sequence[Plan],
+    graphs: Sequence[RankGraphs],
 ) -> None:
     """Add or replace the adapters' files, and with the first of them the stages that have slots."""
-    if kept and not manifest.kept_adapters:
-        _write_stages(folder, manifest, models, plans)
+    if kept and not manifest.schedule[0].kept_file:
+        write_runnable(folder, manifest, manifest, [rank.slotted for rank in graphs], slotted=True)
     for name, adapter in kept.items():
         assert adapter.adapter is not None
         # Any text can be a name, so the file's name holds only its hash.
@@ -73,21 +72,12 @@ def write_kept(
         manifest.kept_adapters[name] = entry
 
 
-def _write_stages(
-    folder: Path, manifest: Manifest, models: Sequence[onnx.ModelProto], plans: Sequence[Plan]
-) -> None:
-    for rank, (model, plan) in enumerate(zip(models, plans, strict=True)):
-        for stage, piece in zip(manifest.schedule, cut(with_slots(model, plan)), strict=True):
-            stage.kept_file = f"kept-{stage.file}"
-            piece.doc_string = stamp(manifest.export_id, rank)
-            path = folder / rank_folder(rank) / stage.kept_file
-            path.write_bytes(piece.SerializeToString(deterministic=True))
-
-
 def _changes(source: Source, adapter: Source) -> Changes:
     """The updates that turn `source` into `adapter`."""
     if _text(source) != _text(adapter):
         raise NotLowRank("its tokens, stop tokens or chat template")
+    if pooling(source.task) != pooling(adapter.task):
+        raise NotLowRank("its pooling")
     paths = sorted(source.weights.keys() | adapter.weights.keys())
     if other := [p for p in paths if not _equal(source.weights.get(p), adapter.weights.get(p))]:
         raise NotLowRank(f"the values of {some(other)}")
@@ -99,6 +89,11 @@ def _changes(source: Source, adapter: Source) -> Changes:
             if any(update.magnitude for update in changes[path]):
                 raise NotLowRank(f"DoRA's magnitudes on {path}")
     return changes
+
+
+def pooling(task: Task | None) -> tuple[list[str], bool]:
+    """What a task puts into the graph."""
+    return (task.steps, task.include_prompt) if task else ([], True)
 
 
 def _text(source: Source) -> tuple[object, ...]:
@@ -127,7 +122,7 @@ def _fill(changes: Changes, plan: Plan, slotted: set[str]) -> Slots:
         if not (paths := changed_paths(recipe, changes)):
             continue
         try:
-            if weight not in slotted:
+            if slot_names(weight)[0] not in slotted:
                 raise NotLowRank
             rows, columns = factors(recipe, changes)
         except NotLowRank:

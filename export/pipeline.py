@@ -67,20 +67,22 @@ def compile(
         from lora_graph.export.draft import draft_manifest
         from lora_graph.export.lowering.model import lower
         from lora_graph.export.running import pass_name, run_passes
-        from lora_graph.passes import PASSES
+        from lora_graph.passes import PASSES, rank_programs
+        from lora_graph.passes.add_slots import slots_by_row
 
         passes = PASSES if passes is None else passes
         program = _trace(source, ranks, widths, precision, dynamic_axes)
         program = run_passes(program, passes, source.examples if check_passes else None)
-        lowered = lower(program)
-        manifest = draft_manifest(program, lowered, source)
+        by_row = all(map(slots_by_row, rank_programs(program)))
+        lowered = lower(program, by_row)
+        manifest = draft_manifest(program, lowered, source, by_row)
     if dry_run:
         return manifest
     given = {"example_inputs": example_inputs, "tokenizer": tokenizer, "dynamic_axes": dynamic_axes}
     return publish(
         Path(out),
         manifest,
-        [rank.model for rank in lowered],
+        [rank.graphs for rank in lowered],
         [rank.plan for rank in lowered],
         source,
         kept=kept,

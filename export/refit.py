@@ -3,12 +3,13 @@
 The torch side is imported late, so that a wrong option or name is refused at once.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from lora_graph.errors import InputError
 from lora_graph.export.collector import collector_paused
-from lora_graph.export.destination import check_destination
+from lora_graph.export.copying import drop_kept
+from lora_graph.export.destination import check_destination, claimed
 from lora_graph.export.sources import open_sources
 from lora_graph.manifest import Manifest
 from lora_graph.manifest.bundle import Pin
@@ -25,25 +26,50 @@ def refit(
     adapter: Name | None = None,
     model: Name | None = None,
     keep_adapters: Mapping[str, Name] | None = None,
+    drop_adapters: Collection[str] = (),
     verify: bool = True,
 ) -> Manifest:
     """Write at `out` what an export of `bundle`'s model with these adapters would.
 
     `adapter` takes the place of the folded one. `keep_adapters` join the kept ones, or replace
-    those of the same name. `model` says where the base is, if it has moved. `out` may be `bundle`.
+    those of the same name, and `drop_adapters` leave. `model` says where the base is, if it has
+    moved. `out` may be `bundle`; refits of one folder then take turns.
     """
-    if adapter is None and not keep_adapters:
-        raise InputError("There is nothing to refit. Name an --adapter or a --keep-adapter.")
-    old = Bundle(bundle)
-    old.check()
-    check_destination(Path(out))
-    manifest, named = old.manifest, dict(keep_adapters or {})
+    dropped = {drop_adapters} if isinstance(drop_adapters, str) else set(drop_adapters)
+    if adapter is None and not keep_adapters and not dropped:
+        raise InputError(
+            "There is nothing to refit. Name an --adapter, a --keep-adapter or a --drop-adapter."
+        )
+    with claimed(Path(out)):
+        old = Bundle(bundle)
+        old.check()
+        check_destination(Path(out))
+        if unknown := sorted(dropped - old.manifest.kept_adapters.keys()):
+            raise InputError(
+                f"The bundle keeps no adapter {unknown[0]!r} to drop; it has "
+                f"{', '.join(old.manifest.kept_adapters) or 'none'}."
+            )
+        if adapter is None and not keep_adapters:
+            return drop_kept(old, Path(out), dropped, verify)
+        return _refit(old, Path(out), adapter, model, dict(keep_adapters or {}), dropped, verify)
+
+
+def _refit(
+    old: Bundle,
+    out: Path,
+    adapter: Name | None,
+    model: Name | None,
+    named: dict[str, Name],
+    dropped: set[str],
+    verify: bool,
+) -> Manifest:
+    manifest = old.manifest
     base = _find_base(manifest.model, model)
     # A new folded adapter changes every kept one's factors. Else only unverified ones are read.
     carried = {
         name: entry.source
         for name, entry in manifest.kept_adapters.items()
-        if name not in named
+        if name not in {*named, *dropped}
         and (adapter or (verify and record_file(manifest, name) not in manifest.files))
     }
     places: dict[str, Name] = {
@@ -63,8 +89,8 @@ def refit(
     from lora_graph.export import reuse
 
     if adapter is None:
-        return reuse.add_kept(old, Path(out), source, kept, verify)
-    if new := reuse.replace_folded(old, Path(out), source, kept, verify):
+        return reuse.add_kept(old, out, source, kept, dropped, verify)
+    if new := reuse.replace_folded(old, out, source, kept, verify):
         return new
 
     from lora_graph.export.pipeline import compile

@@ -1,24 +1,30 @@
 """What refit takes over from an old bundle: its graphs and recipes, or its very files."""
 
-import shutil
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import onnx
 
 from lora_graph.errors import InputError
 from lora_graph.export.bundle import publish, seal
-from lora_graph.export.destination import staging
-from lora_graph.export.kept import split_kept, write_kept
+from lora_graph.export.copying import copy_without
+from lora_graph.export.format1 import with_slots
+from lora_graph.export.graphs import RankGraphs
+from lora_graph.export.kept import pooling, split_kept, write_kept
 from lora_graph.layout import VocabLayout
 from lora_graph.manifest import Manifest
-from lora_graph.manifest.bundle import MODEL_FILE, RECIPES_FILE, WEIGHTS_FILE, rank_folder
+from lora_graph.manifest.bundle import (
+    MODEL_FILE,
+    RECIPES_FILE,
+    SLOTTED_FILE,
+    WEIGHTS_FILE,
+    rank_folder,
+)
 from lora_graph.models.source import Source
 from lora_graph.phrases import some
 from lora_graph.runtime.bundle import Bundle
 from lora_graph.verify.files import is_intact
-from lora_graph.verify.record import record_file
 from lora_graph.weights.copied import Copied, copying
 from lora_graph.weights.recipes import Folded, Parameter, Recipe, parameters, walk
 from lora_graph.weights.serial import Parameters, RecipeFile
@@ -36,6 +42,8 @@ def replace_folded(
     saved = RecipeFile.read(old.path / RECIPES_FILE)
     try:
         plans = _plans(saved, source)
+        if pooling(source.task) != pooling(old.manifest.task):
+            raise _Unfit("the adapter's model pools its tokens otherwise")
     except _Unfit as reason:
         if saved.custom_passes:
             raise InputError(
@@ -45,7 +53,7 @@ def replace_folded(
         print(f"Exporting afresh, since {reason}.", file=sys.stderr)
         return None
     manifest = old.manifest.model_copy(deep=True)
-    manifest.model, manifest.adapter = source.model, source.adapter
+    manifest.model, manifest.adapter, manifest.task = source.model, source.adapter, source.task
     manifest.folded, manifest.notes = _folded(plans), [*source.notes, *saved.notes]
     manifest.kept_adapters, manifest.verdict = {}, None
     for stage in manifest.schedule:
@@ -53,7 +61,7 @@ def replace_folded(
     return publish(
         out,
         manifest,
-        _models(old),
+        _graphs(old, plans),
         plans,
         source,
         kept=kept,
@@ -78,25 +86,23 @@ def _shortcuts(old: Bundle, plans: Sequence[Plan], unchanged: set[str]) -> list[
 
 
 def add_kept(
-    old: Bundle, out: Path, source: Source, kept: Mapping[str, Source], verify: bool
+    old: Bundle,
+    out: Path,
+    source: Source,
+    kept: Mapping[str, Source],
+    dropped: Collection[str],
+    verify: bool,
 ) -> Manifest:
     """Copy the bundle, and write only the files of `kept`."""
     try:
         plans = _plans(RecipeFile.read(old.path / RECIPES_FILE), source)
     except _Unfit as reason:
         raise InputError(f"Cannot refit: {reason}. Export again, with --keep-adapter.") from None
-    manifest, models = old.manifest.model_copy(deep=True), _models(old)
-    manifest.model, manifest.verdict = source.model, None
-    split = split_kept(source, kept, models, plans)
-    stale = {record_file(manifest, name) for name in kept if name in manifest.kept_adapters}
-    files = [Path(name) for name in manifest.files if name not in stale]
-    for rank, shard in enumerate(manifest.shards):
-        files += [Path(rank_folder(rank), name) for name in (WEIGHTS_FILE, *shard.files)]
-    with staging(out, sum(shard.weights_size for shard in manifest.shards)) as folder:
-        for file in files:
-            (folder / file).parent.mkdir(exist_ok=True)
-            shutil.copy2(old.path / file, folder / file)
-        write_kept(folder, manifest, kept, split, models, plans)
+    graphs = _graphs(old, plans)
+    split = split_kept(source, kept, graphs, plans)
+    with copy_without(old, out, {*dropped, *kept}) as (folder, manifest):
+        manifest.model, manifest.verdict = source.model, None
+        write_kept(folder, manifest, kept, split, graphs)
         seal(folder, manifest, source, kept, verify)
     return manifest
 
@@ -132,9 +138,18 @@ def _plans(saved: RecipeFile, source: Source) -> list[Plan]:
     return plans
 
 
-def _models(old: Bundle) -> list[onnx.ModelProto]:
-    paths = (old.path / rank_folder(rank) / MODEL_FILE for rank in range(old.manifest.ranks))
-    return [onnx.load(path, load_external_data=False) for path in paths]
+def _graphs(old: Bundle, plans: Sequence[Plan]) -> list[RankGraphs]:
+    graphs = []
+    for rank, (shard, each) in enumerate(zip(old.manifest.shards, plans, strict=True)):
+        folder = old.path / rank_folder(rank)
+        plain = onnx.load(folder / MODEL_FILE, load_external_data=False)
+        if SLOTTED_FILE in shard.files:
+            slotted = onnx.load(folder / SLOTTED_FILE, load_external_data=False)
+        else:
+            slotted = with_slots(plain, each)
+        graphs.append(RankGraphs(plain, slotted))
+    old.check_unchanged()
+    return graphs
 
 
 def _folded(plans: Sequence[Plan]) -> list[str]:

@@ -1,11 +1,15 @@
 """Compile a PyTorch model and its LoRA adapter into verified, sharded ONNX."""
 
+import os
 from importlib import import_module
 from pkgutil import extend_path
 from typing import TYPE_CHECKING, Any
 
 # export/, models/ and passes/ lie beside this folder in a checkout.
 __path__ = extend_path(__path__, __name__)
+# Both libraries read these as they start, and report home without them.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 from lora_graph.errors import InputError, LoraGraphError, RankError, VerificationError
 from lora_graph.layout import VocabLayout

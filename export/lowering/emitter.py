@@ -1,6 +1,6 @@
 """Collects one rank's ONNX nodes, constants and weights."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +49,7 @@ class Emitter:
         self.reserved = reserved  # the names of the inputs and outputs
         self.nodes: list[onnx.NodeProto] = []
         self.constants: dict[bytes, onnx.TensorProto] = {}
+        self.optional: list[tuple[onnx.ValueInfoProto, onnx.TensorProto]] = []
         self.recipes: dict[str, Recipe] = {}
         self.externals: dict[str, External] = {}
         self.values: dict[fx.Node, Any] = {}
@@ -101,6 +102,12 @@ class Emitter:
             self.constants[key] = onnx.TensorProto.FromString(key)
             self.constants[key].name = f"/constant_{len(self.constants)}"
         return self.constants[key].name
+
+    def optional_input(self, name: str, default: np.ndarray, shape: Sequence[int | None]) -> str:
+        """An input of the graph that a caller may leave out."""
+        tensor = numpy_helper.from_array(default, name)
+        self.optional.append((helper.make_tensor_value_info(name, tensor.data_type, shape), tensor))
+        return name
 
     def weight(self, node: fx.Node, index: int | None = None) -> list[str]:
         """An initializer for each stored part of a weight, or of its `index`th leading slice."""

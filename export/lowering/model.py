@@ -9,14 +9,16 @@ import torch
 from onnx import helper
 from torch import fx
 
+from lora_graph.export.graphs import RankGraphs
 from lora_graph.export.lowering.emitter import OPSETS, Emitter, External, onnx_dtype
+from lora_graph.export.lowering.names import reads, rename
 from lora_graph.export.lowering.nodes import NodeLowerer
-from lora_graph.graph import ops
+from lora_graph.graph import meta, ops
 from lora_graph.graph.builder import is_buildable
 from lora_graph.graph.program import facts, inputs, outputs, rank_programs, shape_of
 from lora_graph.manifest.bundle import WEIGHTS_FILE
 from lora_graph.manifest.schema import Shape
-from lora_graph.onnx_names import reads, rename
+from lora_graph.passes.add_slots import add_slots
 from lora_graph.weights.storage import Plan, plan
 
 IR_VERSION = 11  # the one that came with opset 23
@@ -26,13 +28,20 @@ _SCALARS = {torch.SymInt: torch.int64, torch.SymFloat: torch.float32, torch.SymB
 
 @dataclass
 class Lowered:
-    model: onnx.ModelProto
+    graphs: RankGraphs
     plan: Plan
 
 
-def lower(program: fx.GraphModule) -> list[Lowered]:
-    lowerer = NodeLowerer(facts(program))
-    return [_Rank(part, lowerer).finish() for part in rank_programs(program)]
+def lower(program: fx.GraphModule, slots_by_row: bool) -> list[Lowered]:
+    """Each rank as it is, and again with slots, which its program then keeps."""
+    lowerer, lowered = NodeLowerer(facts(program)), []
+    for part in rank_programs(program):
+        plain, layout = _Rank(part, lowerer).finish()
+        add_slots(part, {recipe: name for name, recipe in layout.recipes.items()}, slots_by_row)
+        slotted, same_layout = _Rank(part, lowerer).finish()
+        assert same_layout.offsets == layout.offsets
+        lowered.append(Lowered(RankGraphs(plain, slotted), layout))
+    return lowered
 
 
 def collective_names(index: int) -> tuple[str, str]:
@@ -41,7 +50,7 @@ def collective_names(index: int) -> tuple[str, str]:
 
 
 def output_names(program: fx.GraphModule) -> list[str]:
-    states = [node for node in inputs(program) if "state" in node.meta]
+    states = [node for node in inputs(program) if meta.STATE in node.meta]
     return [
         *facts(program).outputs,
         *(str(node.target).replace("past", "present", 1) for node in states),
@@ -69,7 +78,11 @@ class _Rank:
         self.renamed: dict[str, str] = {}
         self.stage_start = 0
         emit, collectives = self.emit, 0
-        emit.values |= {node: node.target for node in inputs(program)}
+        for node in inputs(program):
+            emit.values[node] = node.target
+            if meta.DEFAULT in node.meta:  # With no names, as each slot has sizes of its own.
+                shape = [size if isinstance(size, int) else None for size in shape_of(node)]
+                emit.optional_input(str(node.target), node.meta[meta.DEFAULT], shape)
         for node in program.graph.nodes:
             if node.op != "call_function":
                 continue
@@ -100,7 +113,7 @@ class _Rank:
             value = self.emit.op("Identity", value)
         self.renamed[value] = name
 
-    def finish(self) -> Lowered:
+    def finish(self) -> tuple[onnx.ModelProto, Plan]:
         emit, program = self.emit, self.program
         for node in emit.nodes:
             rename(node, self.renamed)
@@ -118,7 +131,11 @@ class _Rank:
         initializers += [
             constant for constant in emit.constants.values() if constant.name in needed
         ]
-        arguments = [_typed(str(node.target), node) for node in inputs(program)]
+        arguments = [
+            _typed(str(x.target), x) for x in inputs(program) if meta.DEFAULT not in x.meta
+        ]
+        arguments += [argument for argument, _ in emit.optional]
+        initializers += [default for _, default in emit.optional]
         graph = helper.make_graph(nodes, "rank", arguments, results, initializers)
         known = {value.name for value in (*arguments, *results)} | {x.name for x in initializers}
         graph.value_info.extend(value for value in self._types(needed) if value.name not in known)
@@ -126,7 +143,7 @@ class _Rank:
         model = helper.make_model(
             graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="lora-graph"
         )
-        return Lowered(model, layout)
+        return model, layout
 
     def _types(self, needed: set[str]) -> list[onnx.ValueInfoProto]:
         """Of the program's own values, which are all that cross from stage to stage."""

@@ -7,9 +7,9 @@ from torch import fx
 
 from lora_graph.errors import InputError
 from lora_graph.export.lowering.emitter import MICROSOFT, Emitter, ints, lowering
-from lora_graph.export.slots import mark_product
 from lora_graph.graph import ops
 from lora_graph.graph.program import args, dtype_of, name_of, recipe_of, shape_of
+from lora_graph.passes.add_slots import slot
 from lora_graph.weights.quantised import Int4, Integers, Quantised, hadamard
 from lora_graph.weights.recipes import Recipe
 
@@ -60,10 +60,15 @@ def linear(node: fx.Node, emit: Emitter) -> str | None:
     x, weight, bias = args(node)
     if not recipe_of(weight) or len(shape_of(weight)) != 2 or dtype_of(x) != torch.float32:
         return None
-    start = len(emit.nodes)
     product = multiply(emit, emit[x], len(shape_of(x)), weight)
-    mark_product(emit.nodes[start:], emit.externals[emit[weight]].weight)
     return emit.op("Add", product, bias) if bias else product
+
+
+@lowering(slot)
+def low_rank(node: fx.Node, emit: Emitter) -> str:
+    x, a, b = args(node)
+    down = emit.op("FusedMatMul", x, a, domain=MICROSOFT, transB=1)
+    return emit.op("FusedMatMul", down, b, domain=MICROSOFT, transB=1)
 
 
 @lowering(aten.embedding.default)

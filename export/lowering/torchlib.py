@@ -18,7 +18,7 @@ from onnxscript.function_libs.torch_lib import ops, registration  # noqa: F401  
 from torch import fx
 
 from lora_graph.export.lowering.emitter import OPSETS, Emitter, onnx_dtype
-from lora_graph.onnx_names import rename
+from lora_graph.export.lowering.names import rename
 from lora_graph.private.torch import (
     OpOverload,
     OpRecorder,

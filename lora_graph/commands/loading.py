@@ -32,9 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ranks.add_argument(
         "--batch-invariant",
         action=argparse.BooleanOptionalAction,
-        default=True,
-        help="in int8 and int4, the same tokens whatever the batch or speculation, at some cost in "
-        "speed (default: on)",
+        default=False,
+        help="the same bits whatever the batch or speculation, at some cost in speed",
     )
 
 

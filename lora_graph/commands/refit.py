@@ -19,6 +19,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="add or replace an adapter that is chosen per call; may be repeated",
     )
+    add(
+        "--drop-adapter",
+        metavar="NAME",
+        action="append",
+        default=[],
+        help="remove a kept adapter; may be repeated",
+    )
     add("--out", metavar="DIR", type=Path, required=True, help="the new bundle; may be BUNDLE")
     add("--model", metavar="ID_OR_DIR", help="where the bundle's base is, if it has moved")
     add("--no-verify", action="store_true", help="do not compare the bundle with the model")
@@ -32,6 +39,7 @@ def run(args: argparse.Namespace) -> None:
         adapter=args.adapter,
         model=args.model,
         keep_adapters=parse_kept(args.keep_adapter),
+        drop_adapters=args.drop_adapter,
         verify=not args.no_verify,
     )
     print_report(manifest, args.out, as_json=args.json)

@@ -33,6 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="what clients call the model (default: BUNDLE's name)",
     )
     limits = parser.add_argument_group("limits")
+    limits.add_argument(
+        "--kv-cache-mb",
+        type=int,
+        metavar="N",
+        help="memory for running requests' states, over all ranks (default: half of what the "
+        "weights leave of the machine's)",
+    )
     for flag, default, meaning in [
         ("--max-batch", 16, "sequences that run at once"),
         ("--max-queue", 256, "sequences that may wait"),
@@ -65,7 +72,11 @@ def _serve(args: argparse.Namespace, transport: "Transport") -> None:
             if transport.process == 0:
                 listener = stack.enter_context(claim_address(args.host, args.port))
         model = loading.load_model(
-            args, transport, max_batch=args.max_batch, prefix_cache_mb=args.prefix_cache_mb
+            args,
+            transport,
+            max_batch=args.max_batch,
+            kv_cache_mb=args.kv_cache_mb,
+            prefix_cache_mb=args.prefix_cache_mb,
         )
         stack.enter_context(model)
         with transport.together():

@@ -3,7 +3,9 @@
 torch's own "val" holds each node's fake value.
 """
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
+
+from lora_graph.manifest.graphs import StateKind
 
 # Left by tracing.
 MODULE = "module"  # on every op: the path of the module that made it
@@ -25,7 +27,7 @@ POSITIONS = "positions"  # on the one node that holds each new token's position,
 STATE = "state"  # on an input that holds a state: its `Carried`
 IN_PLACE = "in_place"  # on such an input: whether its next value may be written over it
 
-StateKind = Literal["appended", "replaced"]
+DEFAULT = "default"  # by add_slots, on an input that may be left out: its value then, in numpy
 
 
 class Carried(NamedTuple):

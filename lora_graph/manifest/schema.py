@@ -14,7 +14,7 @@ class Schema(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
 
-def first_problem(error: ValueError) -> str:
+def first_problem(error: Exception) -> str:
     """One line about a file that failed to parse or validate."""
     if not isinstance(error, ValidationError):
         return str(error)

@@ -1,23 +1,29 @@
 """A loaded bundle: the calls that users make."""
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any, Self, TypeGuard
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from lora_graph.errors import InputError, LoraGraphError, RankError
+from lora_graph.manifest.bundle import TOKENIZER_FILE
+from lora_graph.manifest.graphs import Entry
 from lora_graph.runtime.bundle import Bundle
+from lora_graph.runtime.cache.prefixes import Reuse
+from lora_graph.runtime.engine.drafters import Lookup
 from lora_graph.runtime.engine.engine import Engine
-from lora_graph.runtime.engine.request import Completion, Options, Request
-from lora_graph.runtime.forward import check_batch, forward
+from lora_graph.runtime.engine.forward import check_batch, forward
+from lora_graph.runtime.engine.options import Options
+from lora_graph.runtime.engine.request import Completion, Request
+from lora_graph.runtime.engine.runner import Runner
+from lora_graph.runtime.execute.buffers import Arrays
+from lora_graph.runtime.execute.factors import Adapter
+from lora_graph.runtime.execute.ranks import Ranks
 from lora_graph.runtime.inputs import as_array, check_inputs
-from lora_graph.runtime.schedule import Schedule
-from lora_graph.runtime.stage import Arrays
-from lora_graph.runtime.steps import refill_point, step_feeds
 from lora_graph.runtime.text.tokenizer import Messages, Numerals, TextStream, Tokenizer
 
 # Text, token ids, or a chat.
@@ -31,38 +37,47 @@ class ContextError(InputError):
 class Model:
     """A loaded bundle. Threads may share it; their prompts then run as one batch."""
 
-    def __init__(self, bundle: Bundle, schedule: Schedule, engine: Engine | None) -> None:
-        self.bundle, self.manifest, self.transport = bundle, bundle.manifest, schedule.transport
-        self._schedule, self._engine = schedule, engine
+    def __init__(
+        self,
+        bundle: Bundle,
+        runner: Runner,
+        engine: Engine | None,
+        open_ranks: Callable[[Bundle, Entry], Ranks],
+    ) -> None:
+        self.bundle, self.manifest, self.transport = bundle, bundle.manifest, runner.transport
+        self._runner: Runner | None = runner
+        self._engine, self._open_ranks = engine, open_ranks
         self._lock, self._turnstile = threading.RLock(), threading.Lock()
-        self._closed = False
+        text = self.manifest.text
+        self.tokenizer = Tokenizer(text, bundle.read(TOKENIZER_FILE)) if text else Numerals()
+        self.adapters = _open_adapters(bundle, runner)
 
-    @cached_property
-    def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.bundle) if self.manifest.text else Numerals()
+    @property
+    def runner(self) -> Runner:
+        if self._runner is None:
+            raise InputError("The model is closed. Load the bundle again.")
+        return self._runner
 
     @property
     def engine(self) -> Engine:
-        self._check_open()
-        if self._engine is None:
+        if self.runner and self._engine is None:
             raise InputError(
                 f"{self.bundle.path} does not map token ids to next-token logits, so it cannot "
                 "generate. Call it with `lora_graph.runtime.load(bundle).run(inputs)`."
             )
+        assert self._engine is not None
         return self._engine
 
     def run(self, inputs: Mapping[str, ArrayLike], adapter: str | None = None) -> Arrays:
         """The model's `forward`: arrays by argument name in, arrays by field name out."""
-        self._schedule.check_adapter(adapter)
-        if engine := self._engine:
-            ids, real = check_batch(self.manifest, engine.ids.name, inputs)
+        kept = self.adapter(adapter)
+        if decoder := self.manifest.decoder:
+            ids, real = check_batch(self.manifest, decoder.ids, inputs)
             with self._running():
-                return forward(engine.stepper, ids, real, adapter)
+                return forward(self.runner, ids, real, kept)
         feeds = check_inputs(self.manifest, inputs)
         with self._running():
-            return self._schedule.run(
-                feeds, [o.name for o in self.manifest.outputs], adapter
-            ).outputs
+            return self.runner.forward(feeds, [x.name for x in self.manifest.outputs], kept)
 
     def generate(
         self, prompts: Iterable[Prompt], max_new_tokens: int = 256, **options: Any
@@ -81,21 +96,42 @@ class Model:
 
     def logits(self, tokens: Sequence[int], prefill: int, adapter: str | None = None) -> np.ndarray:
         """[tokens, vocab] as generation computes them: `prefill` at once, then one at a time."""
-        self._schedule.check_adapter(adapter)
-        tokens, stepper = self.encode(tokens, 0), self.engine.stepper
-        decoder, cache = stepper.decoder, stepper.new_cache(1, len(tokens))
-        rows, start = [], 0
+        ids, kept = self.encode(tokens, 0), self.adapter(adapter)
         with self._running():
-            for end in range(min(max(prefill, 1), len(tokens)), len(tokens) + 1):
-                past = start if decoder.cached and start > refill_point(decoder, end) else 0
-                if not past:
-                    cache.clear(0)
-                wanted = range(start - past, end - past)
-                feeds = step_feeds(stepper.ids, [tokens[past:end]], [past], [wanted])
-                outputs = stepper.step(cache, 0, feeds, (decoder.logits,), adapter)
-                rows.append(outputs[decoder.logits][0].copy())
-                start = end
-        return np.concatenate(rows)
+            return self.runner.logits(ids, prefill, kept)
+
+    def adapter(self, name: str | None) -> Adapter | None:
+        if name is not None and name not in self.adapters:
+            raise InputError(
+                f"The bundle keeps no adapter {name!r}; it has "
+                f"{', '.join(self.adapters) or 'none'}. Export it with "
+                "--keep-adapter NAME=SOURCE to choose an adapter per call."
+            )
+        return None if name is None else self.adapters[name]
+
+    def reload_adapters(self) -> None:
+        """Take the kept adapters that the bundle now has. Running requests keep theirs.
+
+        If the bundle is damaged, or is another export, nothing changes.
+        """
+        runner, link = self.runner, self.transport
+        with self._turn():
+            with link.together():
+                bundle = Bundle(self.bundle.origin)
+            with link.together():
+                bundle.check_identity(link.announce(bundle.manifest.identity.encode()).decode())
+                if bundle.manifest.export_id != self.manifest.export_id:
+                    raise InputError(
+                        f"{bundle.path} is now another export, and only kept adapters can change "
+                        "under a loaded model. Load it again, or restart the server."
+                    )
+                bundle.check(runner.ranks.held)
+                adapters, ranks = _open_adapters(bundle, runner), runner.ranks
+                if adapters and not ranks.slotted:
+                    ranks = self._open_ranks(bundle, bundle.manifest)
+                bundle.check_unchanged()
+            runner.use(ranks)
+            self.bundle, self.manifest, self.adapters = bundle, bundle.manifest, adapters
 
     def encode(self, prompt: Prompt, new_tokens: int = 1) -> list[int]:
         """A prompt's ids, checked against the vocabulary, and for room in the context."""
@@ -114,21 +150,40 @@ class Model:
                 f"The prompt's {len(ids)} tokens and {new_tokens} more do not fit the model's "
                 f"context of {engine.context}. Shorten the prompt, or ask for fewer tokens."
             )
-        check_inputs(self.manifest, {engine.ids.name: ids[None]})
+        check_inputs(self.manifest, {engine.runner.decoder.ids: ids[None]})
         return ids.tolist()
 
     def request(
-        self, prompt: Prompt, options: Options, text: bool = True, *, chat: bool = False
+        self,
+        prompt: Prompt,
+        options: Options,
+        text: bool = True,
+        *,
+        chat: bool = False,
+        reuse: Reuse | None = None,
+        family: Hashable = None,
     ) -> Request:
         """A checked request, ready for the engine."""
-        self._schedule.check_adapter(options.adapter)
-        ids, engine, stream = self.encode(prompt), self.engine, None
+        adapter, engine = self.adapter(options.adapter), self.engine
+        ids, stream = self.encode(prompt, min(options.max_new_tokens, 1)), None
         if text or options.stop:
             # An answer starts afresh, where a plain prompt is continued.
             stream = TextStream(
                 self.tokenizer, [] if chat or _is_chat(prompt) else ids, options.stop
             )
-        return Request(ids, options, engine.context, engine.stepper.decoder.stop_tokens, stream)
+        request = Request(
+            ids,
+            options,
+            min(engine.context, len(ids) + options.max_new_tokens),
+            stop_tokens=[] if options.ignore_eos else engine.runner.decoder.stop_tokens,
+            text=stream,
+            adapter=adapter,
+            drafters=[Lookup(ids)] if options.speculate else [],
+            reuse=reuse or Reuse(),
+            family=family,
+        )
+        engine.check_fit(request)
+        return request
 
     def advance(self) -> None:
         """Give the engine one turn."""
@@ -137,8 +192,7 @@ class Model:
 
     def close(self) -> None:
         with self._turn():
-            self._closed, self._engine = True, None
-            self._schedule.close()
+            self._runner, self._engine, self.adapters = None, None, {}
 
     def __enter__(self) -> Self:
         return self
@@ -146,13 +200,9 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise InputError("The model is closed. Load the bundle again.")
-
     def _tokenise(self, text: str, add_special_tokens: bool) -> list[int]:
         """A text far past the context is refused from its start, which saves time and memory."""
-        context = self.engine.context
+        context = self.engine.longest
         start = text[: 16 * context]
         if len(start) < len(text) and len(self.tokenizer.encode(start)) > 2 * context:
             raise ContextError(
@@ -172,15 +222,13 @@ class Model:
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        with self._turn():
-            self._check_open()
-            with self.transport.in_step():
-                try:
-                    yield
-                except LoraGraphError:
-                    raise
-                except Exception as error:  # ONNX Runtime's errors share no narrower base.
-                    raise RankError(f"The model failed while running: {error}") from error
+        with self._turn(), self.runner.transport.in_step():
+            try:
+                yield
+            except LoraGraphError:
+                raise
+            except Exception as error:  # ONNX Runtime's errors share no narrower base.
+                raise RankError(f"The model failed while running: {error}") from error
 
     def _complete(
         self, prompts: Iterable[Prompt], options: Options, text: bool
@@ -188,6 +236,10 @@ class Model:
         if isinstance(prompts, str):
             raise InputError("Give a list of prompts; for one prompt, a list of one.")
         requests = [self.request(prompt, options, text) for prompt in prompts]
+        call, counts = object(), Counter(tuple(request.tokens) for request in requests)
+        for request in requests:
+            if counts[tokens := tuple(request.tokens)] > 1:
+                request.family = call, tokens
         with self._submitted(requests):
             for request in requests:
                 while not request.finish_reason:
@@ -218,8 +270,12 @@ class Model:
     def _news(self, request: Request) -> Completion:
         with self._turn():
             if request.error:
-                raise RankError(request.error)
+                raise request.error
             return request.take_news()
+
+
+def _open_adapters(bundle: Bundle, runner: Runner) -> dict[str, Adapter]:
+    return {x: Adapter(bundle, x, runner.ranks.held) for x in bundle.manifest.kept_adapters}
 
 
 def _is_chat(prompt: Prompt) -> TypeGuard[Messages]:

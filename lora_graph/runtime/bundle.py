@@ -5,13 +5,12 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-import numpy as np
 import xxhash
-from safetensors.numpy import load_file
 
 from lora_graph.errors import InputError
 from lora_graph.manifest import Manifest
 from lora_graph.manifest.bundle import WEIGHTS_FILE, File, rank_folder, stamp
+from lora_graph.manifest.graphs import GraphFile
 
 _REMEDY = "Copy it again from the export that wrote manifest.json, or export the bundle again."
 
@@ -24,17 +23,34 @@ def checksum(path: Path) -> str:
 class Bundle:
     def __init__(self, path: str | os.PathLike[str], manifest: Manifest | None = None) -> None:
         # Resolved once, so that a link switched to a new bundle cannot mix the two.
-        self.path = Path(path).resolve()
+        self.origin, self.path = Path(path).absolute(), Path(path).resolve()
         self.manifest = manifest or Manifest.read(self.path)
 
-    def stage_path(self, rank: int, index: int) -> Path:
-        stage = self.manifest.schedule[index]
-        kept_file = stage.kept_file if self.manifest.kept_adapters else None
-        return self.path / rank_folder(rank) / (kept_file or stage.file)
+    def file_of(self, graph: GraphFile) -> str:
+        """The form of a graph that runs: the one with slots, once the bundle keeps an adapter."""
+        return graph.kept_file if self.manifest.kept_adapters and graph.kept_file else graph.file
 
-    def factors(self, adapter: str, rank: int) -> dict[str, np.ndarray]:
-        """A kept adapter's tensors on one rank, by the slot that each feeds."""
-        return load_file(self.path / rank_folder(rank) / self.manifest.kept_adapters[adapter].file)
+    def read(self, name: str) -> bytes:
+        """A file at the top level, as the export that wrote the manifest left it."""
+        try:
+            content = (self.path / name).read_bytes()
+        except OSError as error:
+            raise _unreadable(error) from error
+        _check_sum(self.path / name, xxhash.xxh3_64_hexdigest(content), self.manifest.files[name])
+        return content
+
+    def check_unchanged(self) -> None:
+        """Call after opening its files: an export may have taken the bundle's place meanwhile."""
+        if Manifest.read(self.path) != self.manifest:
+            raise InputError(f"{self.path} was replaced while it was being read. Try again.")
+
+    def check_identity(self, first: str) -> None:
+        """Refuse unless this is what rank 0 has, whose `Manifest.identity` is `first`."""
+        if first != self.manifest.identity:
+            raise InputError(
+                f"{self.path} is export {self.manifest.identity}, but rank 0 has export {first}. "
+                "Copy one bundle to all hosts."
+            )
 
     def check(self, ranks: Iterable[int] | None = None) -> None:
         """Refuse files that are missing, cut short or from elsewhere. No weight is read."""
@@ -46,9 +62,11 @@ class Bundle:
                 _check_size(folder / WEIGHTS_FILE, shard.weights_size)
                 _check_files(folder, shard.files)
         except OSError as error:
-            raise InputError(
-                f"Cannot read {error.filename}: {error.strerror}. {_REMEDY}"
-            ) from error
+            raise _unreadable(error) from error
+
+
+def _unreadable(error: OSError) -> InputError:
+    return InputError(f"Cannot read {error.filename}: {error.strerror}. {_REMEDY}")
 
 
 def _check_stamp(path: Path, expected: str) -> None:
@@ -70,8 +88,12 @@ def _check_size(path: Path, expected: int) -> None:
 def _check_files(folder: Path, files: dict[str, File]) -> None:
     for name, file in files.items():
         _check_size(folder / name, file.size)
-        if checksum(folder / name) != file.checksum:
-            raise InputError(
-                f"{folder / name} does not match its checksum: it is damaged, or from another "
-                f"rank or export. {_REMEDY}"
-            )
+        _check_sum(folder / name, checksum(folder / name), file)
+
+
+def _check_sum(path: Path, found: str, file: File) -> None:
+    if found != file.checksum:
+        raise InputError(
+            f"{path} does not match its checksum: it is damaged, or from another rank or export. "
+            f"{_REMEDY}"
+        )

@@ -1,16 +1,27 @@
 """`load`: check a bundle, and open the ranks that this process runs."""
 
 import os
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import numpy as np
 
 from lora_graph.errors import InputError
+from lora_graph.manifest import Manifest
 from lora_graph.runtime.api import Model
 from lora_graph.runtime.bundle import Bundle
-from lora_graph.runtime.cache.pool import rewinds
+from lora_graph.runtime.cache.kinds import Footprint, rewinds
 from lora_graph.runtime.comm import open_transport
-from lora_graph.runtime.engine.engine import MAX_BATCH, Engine
+from lora_graph.runtime.comm.local import Transport
+from lora_graph.runtime.engine.engine import Engine
+from lora_graph.runtime.engine.invariance import check_invariance
+from lora_graph.runtime.engine.runner import Runner
+from lora_graph.runtime.engine.scheduler import Limits
+from lora_graph.runtime.execute.ranks import Ranks
 from lora_graph.runtime.execute.sessions import check_threads
-from lora_graph.runtime.schedule import Schedule
-from lora_graph.runtime.steps import Stepper
+
+_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def load(
@@ -19,45 +30,76 @@ def load(
     threads: int | None = None,
     *,
     provider: str | None = None,
-    max_batch: int = MAX_BATCH,
+    max_batch: int = 16,
+    kv_cache_mb: int | None = None,
     prefix_cache_mb: int = 0,
-    batch_invariant: bool = True,
+    batch_invariant: bool = False,
 ) -> Model:
     """Open a bundle. Under MPI, every rank makes the same calls and gets the same results.
 
     threads: for this process; by default the cores that it may use, shared among a host's ranks.
     provider: one of ONNX Runtime's execution providers, to try before the CPU.
     max_batch: the most prompts that run at once. Others wait their turn.
+    kv_cache_mb: memory, over all ranks, for their states; by default half of what the weights
+        leave of the machine's.
     prefix_cache_mb: memory, over all ranks, for reusing the work on prompts that start alike.
-    batch_invariant: in int8 and int4, keep batching and speculation from changing any token.
-        Without it, decoding is faster and as accurate, but a near tie may fall either way.
+    batch_invariant: keep batching and speculation from changing any bit of a token's logits, at
+        some cost in speed. Without it, a near tie may fall either way.
     """
     link = open_transport(transport)
     with link.together():
         check_threads(threads)
-        if max_batch < 1 or prefix_cache_mb < 0:
+        if max_batch < 1 or prefix_cache_mb < 0 or (kv_cache_mb is not None and kv_cache_mb < 1):
             raise InputError(
-                f"The batch size ({max_batch}) must be at least 1, and the prefix cache "
-                f"({prefix_cache_mb} MB) at least 0."
+                f"The batch size ({max_batch}) and the KV cache ({kv_cache_mb or 0} MB) must be at "
+                f"least 1, and the prefix cache ({prefix_cache_mb} MB) at least 0."
             )
         opened = Bundle(bundle)
     manifest = opened.manifest
+    threads = threads or link.default_threads()
+    open_ranks = partial(Ranks, transport=link, threads=threads, provider=provider)
     with link.together():
-        first = link.announce(manifest.export_id.encode()).decode()
-        if transport == "mpi" and link.processes != manifest.ranks:
-            raise InputError(
-                f"The bundle has {manifest.ranks} ranks, but MPI started {link.processes}. Run it "
-                f"under `mpiexec -n {manifest.ranks}`, or with the local transport."
-            )
-        if first != manifest.export_id:
-            raise InputError(
-                f"{opened.path} is export {manifest.export_id}, but rank 0 has export {first}. "
-                "Copy one bundle to all hosts."
-            )
-        # Where products round their inputs, a last bit grows until it changes tokens.
-        fillers = batch_invariant and manifest.precision in ("int8", "int4") and rewinds(manifest)
-        schedule = Schedule(opened, link, threads or link.default_threads(), provider, fillers)
-    if manifest.decoder is None:
-        return Model(opened, schedule, None)
-    stepper = Stepper(schedule, manifest.decoder)
-    return Model(opened, schedule, Engine(stepper, max_batch, prefix_cache_mb << 20))
+        _check_ranks(opened, link, transport)
+        opened.check(link.held_ranks(manifest.ranks))
+        runner = Runner(manifest, open_ranks(opened, manifest), batch_invariant)
+    engine = None
+    if manifest.decoder:
+        budget = kv_cache_mb << 20 if kv_cache_mb else _default_budget(manifest)
+        most_rows = manifest.max_sizes.get(str(manifest.inputs[0].shape[0]), max_batch)
+        limits = Limits(
+            manifest.decoder,
+            Footprint.of(manifest),
+            int(link.gather(np.array(budget)).min()),
+            min(max_batch, most_rows),
+            rewinds(runner.states),
+            manifest.slots_by_row,
+        )
+        engine = Engine(runner, limits, prefix_cache_mb << 20)
+    with link.together():
+        model = Model(opened, runner, engine, open_ranks)
+        opened.check_unchanged()
+    if engine and batch_invariant:
+        for adapter in [None, *model.adapters.values()][:2]:
+            with link.together():
+                check_invariance(runner, adapter, engine.limits.max_batch)
+    return model
+
+
+def _check_ranks(bundle: Bundle, link: Transport, transport: str) -> None:
+    manifest = bundle.manifest
+    first = link.announce(manifest.identity.encode()).decode()
+    if transport == "mpi" and link.processes != manifest.ranks:
+        raise InputError(
+            f"The bundle has {manifest.ranks} ranks, but MPI started {link.processes}. Run it "
+            f"under `mpiexec -n {manifest.ranks}`, or with the local transport."
+        )
+    bundle.check_identity(first)
+
+
+def _default_budget(manifest: Manifest) -> int:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for file in _MEMORY_LIMITS:  # A container may have less than its host.
+        with suppress(OSError, ValueError):
+            memory = min(memory, int(Path(file).read_text()))
+    weights = sum(shard.weights_size for shard in manifest.shards)
+    return max((memory - weights) // 2, memory // 8)

@@ -49,7 +49,7 @@ def answer(
 ) -> list[Answers]:
     """`adapter` names a kept adapter."""
     with load(folder) as model:
-        manifest, tokenizer, decoder = model.manifest, model.tokenizer, model.engine.stepper.decoder
+        manifest, tokenizer, decoder = model.manifest, model.tokenizer, model.runner.decoder
         rows = [_encode(model, prompt, number) for number, prompt in enumerate(prompts, 1)]
         kept = manifest.kept_adapters.get(adapter or "")
         eager = Eager(reopen(manifest.model, kept.source if kept else manifest.adapter), manifest)

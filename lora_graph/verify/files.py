@@ -7,14 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
-from google.protobuf.message import DecodeError
 
 from lora_graph.errors import InputError, VerificationError
 from lora_graph.manifest.bundle import MODEL_FILE, WEIGHTS_FILE, WeightRange, rank_folder
 from lora_graph.phrases import some
 from lora_graph.progress import progress
 from lora_graph.runtime.bundle import Bundle
-from lora_graph.runtime.onnx_schema import Model
 
 BLOCK = 1 << 20
 COLLECTIVE_OPS = {"AllReduce": "all_reduce", "AllGather": "all_gather"}
@@ -59,8 +57,11 @@ def has_router(bundle: Bundle, rank: int = 0) -> bool:
 
 
 def read_graph(path: Path) -> Any:
+    import onnx
+    from google.protobuf.message import DecodeError
+
     try:
-        return Model.FromString(path.read_bytes()).graph
+        return onnx.load(path, load_external_data=False).graph
     except (OSError, DecodeError) as error:
         raise VerificationError(f"Cannot read {path}: {error}. {REMEDY}") from error
 

@@ -13,9 +13,8 @@ from lora_graph.manifest.verdict import Verdict
 from lora_graph.runtime import Model, load
 from lora_graph.runtime.bundle import Bundle
 from lora_graph.runtime.comm import open_transport
-from lora_graph.runtime.prepare import is_small
 from lora_graph.verify.blame import distance, first_difference, wrong_ranks
-from lora_graph.verify.files import check_checksums, check_collectives
+from lora_graph.verify.files import check_checksums
 from lora_graph.verify.limits import LIMITS
 from lora_graph.verify.probe import Outputs, Probe
 from lora_graph.verify.record import BUCKETS, Record, Records, record_file, sketches
@@ -48,7 +47,6 @@ def verify_bundle(folder: str | PathLike[str], transport: str = "local") -> Repl
         ranks = [r for r in every_rank if (bundle.path / rank_folder(r)).exists()] or every_rank
     with link.together():
         check_checksums(bundle, ranks)
-        check_collectives(bundle, ranks)
 
     if transport == "mpi":
         with load(folder, transport) as model:
@@ -80,8 +78,6 @@ def verify_bundle(folder: str | PathLike[str], transport: str = "local") -> Repl
 
 def check_joined(bundle: Bundle, records: Records) -> None:
     """Replay one probe through `load`, which joins the stages and so holds all the weights."""
-    if not is_small(bundle.manifest):
-        return
     try:
         with load(bundle.path) as model:
             _replay_loaded(model, records, [], probes=1)

@@ -10,17 +10,18 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+from safetensors.numpy import load_file
 
 from lora_graph.errors import VerificationError
+from lora_graph.manifest.bundle import rank_folder
 from lora_graph.manifest.graphs import WANTED, Collective
 from lora_graph.progress import progress
 from lora_graph.runtime.bundle import Bundle
-from lora_graph.runtime.cache.pool import zero_states
+from lora_graph.runtime.cache.pool import Pool
+from lora_graph.runtime.engine.runner import Row, step_feeds
 from lora_graph.runtime.execute.sessions import input_names, open_session
 from lora_graph.runtime.inputs import check_inputs
-from lora_graph.runtime.steps import step_feeds
 from lora_graph.verify.agreement import Values, alike, carries_a_difference, pieces
-from lora_graph.verify.files import read_graph
 from lora_graph.verify.probe import Outputs, Probe, Step, as_matrix
 from lora_graph.verify.sketch import sketch
 
@@ -39,23 +40,29 @@ def run_stagewise(bundle: Bundle, runs: Sequence[tuple[Probe, str | None]]) -> l
     manifest = bundle.manifest
     active = [_Run(bundle, probe, adapter) for probe, adapter in runs]
     ranks, schedule = range(manifest.ranks), manifest.schedule
-    last_reads = {
-        value.name: index
-        for index in range(len(schedule))
-        for rank in ranks
-        for value in read_graph(bundle.stage_path(rank, index)).input
-    }
     factors: dict[tuple[str | None, int], Values] = {
-        (name, rank): bundle.factors(name, rank)
+        (name, rank): {
+            slot: x[None] if manifest.slots_by_row else x
+            for slot, x in load_file(
+                bundle.path / rank_folder(rank) / manifest.kept_adapters[name].file
+            ).items()
+        }
         for name in {run.adapter for run in active}
         for rank in ranks
         if name is not None
+    }
+    paths = [[bundle.path / rank_folder(r) / bundle.file_of(x) for r in ranks] for x in schedule]
+    last_reads = {
+        name: index
+        for index, files in enumerate(paths)
+        for file in files
+        for name in input_names(open_session(file, pack=False))
     }
     pack = manifest.precision in ("int8", "int4")  # Integer kernels crawl without it.
     for index, stage in enumerate(progress("Running the bundle", schedule, unit="stage")):
         for rank in ranks:
             try:
-                session = open_session(bundle.stage_path(rank, index), pack=pack)
+                session = open_session(paths[index][rank], pack=pack)
                 for run in active:
                     run.advance(session, rank, factors.get((run.adapter, rank), {}))
                 del session
@@ -85,7 +92,7 @@ class _Run:
             self.steps = list(probe.steps())
             feeds = [
                 step_feeds(
-                    manifest.inputs[0], step.tokens(ids), step.past, [w or [0] for w in step.wanted]
+                    manifest.inputs[0], list(map(Row, step.past, step.tokens(ids), step.wanted))
                 )
                 for step in probe.steps()
             ]
@@ -95,7 +102,7 @@ class _Run:
         self.values: list[list[Values]] = [[dict(f) for f in feeds] for _ in manifest.shards]
         if decoder:
             for values, shard in zip(self.values, manifest.shards, strict=True):
-                values[0] |= zero_states(shard.states, *ids.shape)
+                values[0] |= Pool(shard.states, *ids.shape).bind(0, len(ids))[0]
         self.final = {*self.outputs, *(c.input for c in manifest.collectives[-1:])}
 
     def advance(self, session: Any, rank: int, factors: Values) -> None:

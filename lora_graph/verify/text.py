@@ -3,6 +3,7 @@
 from typing import Any
 
 from lora_graph.errors import InputError, VerificationError
+from lora_graph.manifest.bundle import TOKENIZER_FILE
 from lora_graph.models.source import Source
 from lora_graph.runtime.bundle import Bundle
 from lora_graph.runtime.text.tokenizer import Tokenizer
@@ -34,7 +35,8 @@ def check_text(source: Source, bundle: Bundle) -> list[str]:
     if theirs is None or manifest.text is None:
         return []
 
-    ours = Tokenizer(bundle)
+    assert bundle.manifest.text is not None
+    ours = Tokenizer(bundle.manifest.text, bundle.read(TOKENIZER_FILE))
     # transformers warns of a text that is longer than the model takes.
     quiet = {"verbose": False} if callable(theirs) else {}
     for text in [*TEXTS, " and ".join(map(str, theirs.special_tokens_map.values()))]:

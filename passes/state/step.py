@@ -64,7 +64,7 @@ class Step:
         self,
         past: fx.Node,
         present: fx.Node,
-        kind: meta.StateKind = "replaced",
+        kind: meta.StateKind = "recurrent",
         in_place: bool = False,
     ) -> None:
         """Make `present`, the state after each row's last real token, the next step's `past`."""

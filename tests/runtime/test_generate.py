@@ -15,8 +15,8 @@ PROMPTS = [tiny.ids(1, length, seed=length)[0].tolist() for length in (3, 9, 1, 
 
 
 def steps_taken(model, *args, **options):
-    before = model.engine.steps
-    return model.generate(*args, ignore_eos=True, **options), model.engine.steps - before
+    before = model.runner.steps
+    return model.generate(*args, ignore_eos=True, **options), model.runner.steps - before
 
 
 @pytest.mark.parametrize("adapter", [None, "pirate"])

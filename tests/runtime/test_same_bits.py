@@ -1,45 +1,53 @@
-"""In int8 and int4, a token's logits are the same bits alone, in a batch and with speculation."""
+"""With batch_invariant, logits are the same bits alone, in a batch and with speculation.
+
+Whether a host's kernels allow that differs between processors. Where they do not, `load` refuses.
+"""
 
 import itertools
 
 import numpy as np
-import onnx
 import pytest
 import tiny
 import torch
 
 import lora_graph
+from lora_graph import InputError
 from lora_graph.runtime import load
-from lora_graph.runtime.execute.sessions import open_session
-from lora_graph.runtime.filler import Sensitivity, add_fillers
-from lora_graph.runtime.onnx_schema import Model
+from lora_graph.runtime.engine.runner import Runner
 
 PROMPTS = [tiny.ids(1, length, seed=length)[0].tolist() for length in (3, 9, 1, 40, 17)]
 
 
-def assert_same_bits(model, **options):
-    options |= {"max_new_tokens": 60, "ignore_eos": True, "logprobs": 1}
-    solo = [model.complete([prompt], speculate=False, **options)[0] for prompt in PROMPTS]
-    assert [model.complete([prompt], **options)[0] for prompt in PROMPTS] == solo
-    assert model.complete(PROMPTS, **options) == solo
-    assert model.complete(PROMPTS, speculate=False, **options) == solo
+def assert_same_bits_or_refused(bundle, **options):
+    try:
+        model = load(bundle, threads=1, batch_invariant=True)
+    except InputError as error:
+        assert "this host's kernels round a token otherwise" in str(error)
+        print("REFUSED")
+        return
+    with model:
+        options |= {"max_new_tokens": 60, "ignore_eos": True, "logprobs": 1}
+        solo = [model.complete([prompt], speculate=False, **options)[0] for prompt in PROMPTS]
+        assert [model.complete([prompt], **options)[0] for prompt in PROMPTS] == solo
+        assert model.complete(PROMPTS, **options) == solo
+        assert model.complete(PROMPTS, speculate=False, **options) == solo
 
 
 @pytest.mark.parametrize(
     ("model_type", "precision", "ranks"),
     [
-        *itertools.product(["llama"], ["int8", "int4"], [1, 2, 3]),
+        *itertools.product(["llama"], ["int8", "int4"], [1, 3]),
+        ("llama", "fp32", 2),
         ("qwen3", "int8", 2),  # separate queries, keys and values
         ("gpt2", "int8", 2),
         ("mixtral", "int8", 2),  # a router in fp32
         ("mixtral", "int4", 2),  # experts that get one token
     ],
 )
-def test_models(compiled, model_type, precision, ranks):
-    with compiled(tiny.model(model_type), ranks=ranks, precision=precision) as model:
-        needed = Sensitivity.STEP if precision == "int4" else Sensitivity.NONE
-        assert model.engine.stepper.schedule.sensitivity == needed
-        assert_same_bits(model)
+def test_models(tmp_path, model_type, precision, ranks):
+    options = {"ranks": ranks, "precision": precision, "verify": False}
+    lora_graph.compile(tiny.model(model_type), out=tmp_path / "bundle", **options)
+    assert_same_bits_or_refused(tmp_path / "bundle")
 
 
 @pytest.mark.parametrize(("precision", "rank"), [("int8", 4), ("int8", 1), ("int4", 4)])
@@ -49,26 +57,7 @@ def test_a_kept_adapter(tmp_path, precision, rank):
     kept = {"tuned": tiny.save(tiny.adapt(module, r=rank), tmp_path / "tuned", base=base)}
     out = tmp_path / "bundle"
     lora_graph.compile(base, precision=precision, keep_adapters=kept, out=out, verify=False)
-    with load(out, threads=1) as model:
-        assert_same_bits(model, adapter="tuned")
-        tuned = model.run({"input_ids": [PROMPTS[3]]}, "tuned")["logits"]
-    with load(out, threads=1, batch_invariant=False) as model:
-        tiny.assert_matches(tuned, model.run({"input_ids": [PROMPTS[3]]}, "tuned")["logits"])
-
-
-def test_a_slot_keeps_its_sign_whichever_op_multiplies_by_its_factors():
-    a, b, x = (np.float32(tiny.ids(4, 4, seed=seed)) for seed in range(3))
-    model = onnx.parser.parse_model("""
-        <ir_version: 11, opset_import: ["": 23, "com.microsoft": 1]>
-        slot (float[4, 4] x, float[4, 4] a, float[4, 4] b) => (float[4, 4] y) {
-            down = com.microsoft.FusedMatMul<transB = 1>(x, a)
-            y = MatMul(down, b)
-        }""")
-    model.graph.initializer.extend(map(onnx.numpy_helper.from_array, (a, b), "ab"))
-    model = Model.FromString(model.SerializeToString())
-    add_fillers(model.graph)
-    (y,) = open_session(model.SerializeToString(), 1).run(None, {"x": x})
-    tiny.assert_matches(y, x @ a.T @ b)
+    assert_same_bits_or_refused(out, adapter="tuned")
 
 
 class Grouped(torch.nn.Module):
@@ -85,7 +74,26 @@ class Grouped(torch.nn.Module):
         return self.head((x @ self.groups).transpose(1, 2).flatten(2))
 
 
-def test_a_product_that_sees_each_rows_tokens(compiled):
-    with compiled(Grouped(), (torch.tensor(tiny.ids()),), precision="int8") as model:
-        assert model.engine.stepper.schedule.sensitivity == Sensitivity.ROW
-        assert_same_bits(model)
+def test_a_product_that_sees_each_rows_tokens(tmp_path):
+    lora_graph.compile(Grouped(), (torch.tensor(tiny.ids()),), precision="int8", out=tmp_path / "b")
+    assert_same_bits_or_refused(tmp_path / "b")
+
+
+def test_fillers_change_no_result_and_a_host_that_rounds_by_the_batch_is_refused(
+    llama, loaded, monkeypatch
+):
+    run = Runner.run
+
+    def rounding_by_batch(runner, pool, step, *arguments):
+        outputs = run(runner, pool, step, *arguments)
+        return {name: x + np.float32(1e-6 * len(step.rows)) for name, x in outputs.items()}
+
+    with monkeypatch.context() as patch:
+        patch.setattr("lora_graph.runtime.opening.check_invariance", lambda *_: None)
+        with load(llama.bundle, threads=1, batch_invariant=True) as model:
+            assert model.generate(PROMPTS, 20) == loaded.generate(PROMPTS, 20)
+            ids = {"input_ids": tiny.ids(2, 1)}
+            tiny.assert_matches(model.run(ids)["logits"], loaded.run(ids)["logits"])
+    monkeypatch.setattr(Runner, "run", rounding_by_batch)
+    with pytest.raises(InputError, match=r"same bits.*Leave batch_invariant off"):
+        load(llama.bundle, threads=1, batch_invariant=True)

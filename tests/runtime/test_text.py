@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import tiny
@@ -24,7 +22,7 @@ def pieces(tmp_path_factory):
     backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
     folder = tmp_path_factory.mktemp("pieces")
     backend.save(str(folder / "tokenizer.json"))
-    return Tokenizer(SimpleNamespace(path=folder, manifest=SimpleNamespace(text=Text())))
+    return Tokenizer(Text(), (folder / "tokenizer.json").read_bytes())
 
 
 def streamed(tokenizer, tokens, context=(), stop=()):

@@ -1,59 +1,60 @@
 """The states of a batch of sequences, one sequence to a row."""
 
-import math
-import mmap
 from collections.abc import Sequence
 
 import numpy as np
 
-from lora_graph.manifest import Manifest
 from lora_graph.manifest.graphs import State
+from lora_graph.runtime.cache.kinds import KINDS
+from lora_graph.runtime.execute.buffers import Arrays, zeros
 
 
-def rewinds(manifest: Manifest) -> bool:
-    """Whether a step's tokens can be taken back out of the states."""
-    appended = all(state.kind == "appended" for state in manifest.shards[0].states)
-    return appended and manifest.decoder is not None and manifest.decoder.cached
+class Pool:
+    """A row's states travel as `Arrays`, by the names of their pasts."""
 
-
-def zero_states(states: Sequence[State], batch: int, capacity: int) -> dict[str, np.ndarray]:
-    """Each state's past before the first step, by name."""
-    return {
-        state.past: _zeros(state_shape(state, batch, capacity), state.dtype) for state in states
-    }
-
-
-def state_shape(state: State, batch: int, capacity: int) -> list[int]:
-    return [batch, *(capacity if isinstance(size, str) else size for size in state.shape[1:])]
-
-
-def _zeros(shape: list[int], dtype: str) -> np.ndarray:
-    """Only the pages that get written take memory, and all go back to the system afterwards."""
-    count = math.prod(shape)
-    pages = mmap.mmap(-1, max(1, count * np.dtype(dtype).itemsize), access=mmap.ACCESS_COPY)
-    return np.frombuffer(pages, dtype, count).reshape(shape)
-
-
-class Cache:
     def __init__(self, states: Sequence[State], rows: int, capacity: int) -> None:
         self.states, self.rows, self.capacity = states, rows, capacity
-        self.arrays = zero_states(states, rows, capacity)
+        self._kinds = {state.past: KINDS[state.kind] for state in states}
+        self._arrays = {state.past: self._new(state) for state in states}
+        self._next = {s.past: self._new(s) for s in states if s.present and not s.in_place}
 
-    def row(self, index: int, length: int) -> list[np.ndarray]:
+    def bind(self, first_row: int, count: int) -> tuple[Arrays, Arrays]:
+        """The pasts and presents of adjacent rows. Call `commit` once the presents are written."""
+        rows, nexts = slice(first_row, first_row + count), self._arrays | self._next
+        pasts = {name: array[rows] for name, array in self._arrays.items()}
+        return pasts, {s.present: nexts[s.past][rows] for s in self.states if s.present}
+
+    def commit(self, first_row: int, count: int) -> None:
+        for name, array in self._next.items():
+            self._arrays[name][first_row:][:count] = array[first_row:][:count]
+
+    def row(self, index: int, length: int) -> Arrays:
         """Views of what one row holds after `length` tokens."""
-        return [
-            self.arrays[state.past][index, :, :length]
-            if state.kind == "appended"
-            else self.arrays[state.past][index : index + 1]
-            for state in self.states
-        ]
+        return {name: k.part(self._arrays[name][index], length) for name, k in self._kinds.items()}
 
-    def fill(self, index: int, length: int, row: Sequence[np.ndarray]) -> None:
+    def fill(self, index: int, length: int, row: Arrays) -> None:
         """Give one row the first `length` tokens of another."""
-        for state, target, source in zip(self.states, self.row(index, length), row, strict=True):
-            target[...] = source[:, :length] if state.kind == "appended" else source
+        for name, source in row.items():
+            kind = self._kinds[name]
+            np.copyto(kind.part(self._arrays[name][index], length), kind.part(source, length))
+
+    def checkpoint(self, index: int) -> Arrays:
+        """Copies of the states that a lower length does not rewind. To roll back, `fill`."""
+        return {n: self._arrays[n][index].copy() for n, k in self._kinds.items() if not k.rewinds}
 
     def clear(self, index: int) -> None:
-        for state in self.states:
-            if state.kind == "replaced":
-                self.arrays[state.past][index] = 0
+        for name, kind in self._kinds.items():
+            if not kind.rewinds:
+                self._arrays[name][index] = 0
+
+    def resized(self, rows: int, capacity: int, lengths: Sequence[int]) -> "Pool":
+        """Hand the first rows to a new pool, freeing each state as soon as it is copied."""
+        new = Pool(self.states, rows, capacity)
+        for name in self._kinds:
+            old = self._arrays.pop(name)
+            for index, length in enumerate(lengths):
+                new.fill(index, length, {name: old[index]})
+        return new
+
+    def _new(self, state: State) -> np.ndarray:
+        return zeros(KINDS[state.kind].shape(state, self.rows, self.capacity), state.dtype)

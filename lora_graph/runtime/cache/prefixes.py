@@ -1,80 +1,86 @@
-"""The states of finished requests, so that a prompt that starts alike pays only for the rest."""
+"""The states of earlier requests, so that a prompt that starts alike pays only for the rest."""
 
-import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
 
-from lora_graph.manifest import Manifest
-from lora_graph.manifest.graphs import Decoder
-from lora_graph.runtime.cache.pool import Cache, rewinds, state_shape
-from lora_graph.runtime.engine.request import Request
-from lora_graph.runtime.steps import refill_point
+from lora_graph.manifest.schema import Schema
+from lora_graph.runtime.cache.kinds import Footprint
+from lora_graph.runtime.execute.buffers import Arrays
 
 _MOST_PREFIXES = 32
 
-# What states depend on besides their tokens: the adapter, and the last refill point passed.
-_Kind = tuple[str | None, int]
+
+class Reuse(Schema):
+    """What of its prompt a request shares with others."""
+
+    scope: str = ""  # Nothing is shared between scopes.
+    # If not, reuse ends only at an earlier request's marks, or where its prompt or its answer
+    # ended. So a guess at part of somebody's text shows nothing, by count or by time.
+    anywhere: bool = True
+    marks: list[int] = []  # the lengths at which its system and tool definitions, or messages, end
 
 
 @dataclass(eq=False)
 class _Prefix:
-    kind: _Kind
+    group: Hashable
     tokens: np.ndarray
-    cache: Cache  # of one row
+    marks: set[int]
+    states: Arrays
 
-    def shared(self, kind: _Kind, tokens: np.ndarray) -> int:
-        length = min(len(self.tokens), len(tokens)) if kind == self.kind else 0
-        differing = np.flatnonzero(self.tokens[:length] != tokens[:length])
-        return int(differing[0]) if differing.size else length
+    def shared(self, group: Hashable, tokens: np.ndarray) -> int:
+        length = min(len(self.tokens), len(tokens)) if group == self.group else 0
+        return int(np.logical_and.accumulate(self.tokens[:length] == tokens[:length]).sum())
+
+    def reusable(self, group: Hashable, tokens: np.ndarray, anywhere: bool) -> int:
+        shared = self.shared(group, tokens)
+        return shared if anywhere else max((m for m in self.marks if m <= shared), default=0)
 
 
 class Prefixes:
-    def __init__(self, manifest: Manifest, decoder: Decoder, size: int) -> None:
-        """`size` is in bytes over all ranks, so that every rank keeps the same prefixes."""
-        states = [state for shard in manifest.shards for state in shard.states]
-        token_size = sum(
-            math.prod(state_shape(state, 1, 1)) * np.dtype(state.dtype).itemsize
-            for state in states
-            if state.kind == "appended"
-        )
-        self._decoder = decoder
-        self._most_tokens = size // max(token_size, 8) if decoder.cached else 0
-        self._rewinds = rewinds(manifest)
+    """A `group` holds all that states depend on besides their tokens, and the scope."""
+
+    def __init__(self, footprint: Footprint, rewinds: bool, size: int) -> None:
+        self._row_size, self._token_size = footprint.row, footprint.token + 8  # with its id
+        self._rewinds, self._size = rewinds, size
         self._kept: list[_Prefix] = []  # the most recently used goes last
 
-    def restore(self, request: Request, cache: Cache, row: int) -> int:
-        """Fill a row with the longest known start of the prompt, and return its length."""
-        tokens = np.array(request.tokens[:-1])  # The last token must run, for its logits.
-        kind, best, length = self._kind(request, len(request.tokens)), None, 0
+    def find(self, group: Hashable, prompt: list[int], anywhere: bool) -> tuple[int, Arrays]:
+        """The longest known start of the prompt, and states that hold at least that."""
+        tokens, best, length = np.array(prompt), None, 0
         for prefix in self._kept:
-            shared = prefix.shared(kind, tokens)
-            if shared > length and (self._rewinds or shared == len(prefix.tokens)):
-                best, length = prefix, shared
-        if best:
-            cache.fill(row, length, best.cache.row(0, length))
-            if 2 * length > len(best.tokens):
-                self._kept.remove(best)
-                self._kept.append(best)
-        return length
+            # The last token must run, for its logits.
+            found = min(prefix.reusable(group, tokens, anywhere), len(prompt) - 1)
+            if found > length and (self._rewinds or found == len(prefix.tokens)):
+                best, length = prefix, found
+        if best and 2 * length > len(best.tokens):
+            self._kept.remove(best)
+            self._kept.append(best)
+        return length, best.states if best else {}
 
-    def keep(self, request: Request, cache: Cache, row: int) -> None:
-        length = min(request.seen, self._most_tokens)
-        if length == 0 or (length < request.seen and not self._rewinds):
-            return
-        kind, tokens = self._kind(request, request.seen), np.array(request.tokens[:length])
-        if self._rewinds and any(old.shared(kind, tokens) == length for old in self._kept):
-            return
-        # A chat's turn replaces the turn before.
-        self._kept = [old for old in self._kept if old.shared(kind, tokens) < len(old.tokens)]
-        while (
-            len(self._kept) >= _MOST_PREFIXES
-            or sum(len(old.tokens) for old in self._kept) + length > self._most_tokens
-        ):
+    def room(self, length: int) -> int:
+        """How many of a sequence's first `length` tokens can be kept."""
+        most = max(0, self._size - self._row_size) // self._token_size
+        return min(length, most) if self._rewinds or length <= most else 0
+
+    def keep(
+        self, group: Hashable, kept: list[int], marks: set[int], anywhere: bool, states: Arrays
+    ) -> None:
+        """Copy the `states` of the tokens `kept`, for which there must be `room`."""
+        tokens, marks = np.array(kept), {mark for mark in marks if mark <= len(kept)}
+        for old in list(self._kept):
+            if self._rewinds and old.reusable(group, tokens, anywhere) == len(kept):
+                old.marks |= marks
+                return
+            # A chat's turn replaces the turn before, if it can be rewound to that.
+            if old.shared(group, tokens) == len(old.tokens) >= len(kept) * (not self._rewinds):
+                marks |= old.marks
+                self._kept.remove(old)
+        while len(self._kept) >= _MOST_PREFIXES or self._used(len(kept)) > self._size:
             del self._kept[0]
-        copy = Cache(cache.states, 1, length)
-        copy.fill(0, length, cache.row(row, length))
-        self._kept.append(_Prefix(kind, tokens, copy))
+        self._kept.append(_Prefix(group, tokens, marks, {n: x.copy() for n, x in states.items()}))
 
-    def _kind(self, request: Request, length: int) -> _Kind:
-        return request.options.adapter, refill_point(self._decoder, length)
+    def _used(self, *more: int) -> int:
+        lengths = [*more, *(len(prefix.tokens) for prefix in self._kept)]
+        return len(lengths) * self._row_size + sum(lengths) * self._token_size

@@ -18,9 +18,19 @@ class Transport:
     def default_threads(self) -> int:
         return usable_cores()
 
-    def bind(self, collective: Collective, piece: np.ndarray) -> tuple[Callable, np.ndarray]:
-        """A call that joins in `collective` with what `piece` then holds, and where it writes."""
-        raise NotImplementedError("Ranks in one process are joined into one graph.")
+    def held_ranks(self, count: int) -> list[int]:
+        """Those of a bundle's ranks that this process runs."""
+        return [self.process] if self.processes > 1 else list(range(count))
+
+    def bind(self, collective: Collective, pieces: list[np.ndarray]) -> tuple[Callable, np.ndarray]:
+        """A call that joins in `collective` with what the held ranks' `pieces` then hold, and
+        where it writes. Sums go in rank order, so that every transport rounds alike.
+        """
+        if collective.kind == "all_gather":
+            result = np.concatenate(pieces, collective.axis)
+            return lambda: np.concatenate(pieces, collective.axis, result), result
+        result = np.empty_like(pieces[0])
+        return lambda: add_up(pieces, result), result
 
     def gather(self, piece: np.ndarray, *, patient: bool = False) -> np.ndarray:
         """Every process's piece, on a new first axis. A `patient` caller sleeps while it waits."""
@@ -43,3 +53,9 @@ class Transport:
     def in_step(self) -> Iterator[None]:
         """Around work that others wait for, so that a failure here does not leave them waiting."""
         yield
+
+
+def add_up(terms: list[np.ndarray], result: np.ndarray) -> None:
+    np.add(terms[0], terms[1], result)
+    for term in terms[2:]:
+        result += term

@@ -14,7 +14,7 @@ from mpi4py import MPI
 from lora_graph.errors import InputError, LoraGraphError, RankError, VerificationError
 from lora_graph.layout import even_widths
 from lora_graph.manifest.graphs import Collective
-from lora_graph.runtime.comm.local import Transport
+from lora_graph.runtime.comm.local import Transport, add_up
 from lora_graph.runtime.comm.watchdog import Watch
 from lora_graph.runtime.execute.sessions import usable_cores
 
@@ -41,25 +41,22 @@ class MpiTransport(Transport):
     def default_threads(self) -> int:
         return max(1, usable_cores() // self._neighbours)
 
-    def bind(self, collective: Collective, piece: np.ndarray) -> tuple[Callable, np.ndarray]:
-        """Sums go in rank order, as the local transport's do, so both round alike."""
+    def bind(self, collective: Collective, pieces: list[np.ndarray]) -> tuple[Callable, np.ndarray]:
+        (piece,) = pieces
         if collective.kind == "all_reduce" and self.processes > 2 and piece.nbytes > _LARGE:
             return self._bind_sum_by_parts(piece)
-        gathered = _scratch((self.processes, *piece.shape), piece.dtype)
-        pieces, start = list(gathered), self._ranks.Iallgather
+        gathered, start = (
+            _scratch((self.processes, *piece.shape), piece.dtype),
+            self._ranks.Iallgather,
+        )
         sent, received = [piece, MPI.BYTE], [gathered, MPI.BYTE]
-        if collective.kind == "all_gather":
-            result = np.concatenate(pieces, collective.axis)
+        combine, result = super().bind(
+            collective, [gathered[r, ...] for r in range(self.processes)]
+        )
 
-            def join() -> None:
-                _wait(start(sent, received))
-                np.concatenate(pieces, collective.axis, result)
-        else:
-            result, terms = np.empty_like(piece), [gathered[r, ...] for r in range(self.processes)]
-
-            def join() -> None:
-                _wait(start(sent, received))
-                _sum(terms, result)
+        def join() -> None:
+            _wait(start(sent, received))
+            combine()
 
         return join, result
 
@@ -73,7 +70,7 @@ class MpiTransport(Transport):
         def join() -> None:
             received = [terms, [part.nbytes] * self.processes, MPI.BYTE]
             _wait(self._ranks.Ialltoallv([piece, sizes, MPI.BYTE], received))
-            _sum(list(terms), part)
+            add_up(list(terms), part)
             _wait(self._ranks.Iallgatherv([part, MPI.BYTE], [result, sizes, MPI.BYTE]))
 
         return join, result
@@ -139,9 +136,3 @@ def _wait(request: MPI.Request, patient: bool = False) -> None:
             time.sleep(nap := min(2 * nap, _LONGEST_NAP))
         else:
             os.sched_yield()
-
-
-def _sum(terms: list[np.ndarray], result: np.ndarray) -> None:
-    np.add(terms[0], terms[1], result)
-    for term in terms[2:]:
-        result += term

@@ -1,60 +1,29 @@
-"""One prompt on its way through the engine: its options, its tokens so far, and its text."""
+"""One prompt on its way through the engine: its tokens so far, and its news for the caller."""
 
-import math
 import random
-from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Literal, Protocol
 
-from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
+import numpy as np
 
-from lora_graph.errors import InputError
-from lora_graph.manifest.schema import Schema, first_problem
-from lora_graph.runtime.comm.local import Transport
-from lora_graph.runtime.engine.drafters import Lookup
-from lora_graph.runtime.engine.sampling import Candidates, Logprob
+from lora_graph.errors import LoraGraphError, RankError
+from lora_graph.runtime.cache.prefixes import Reuse
+from lora_graph.runtime.engine.drafters import Drafter
+from lora_graph.runtime.engine.options import Options
+from lora_graph.runtime.engine.sampling import Logprob, Vocabulary
+from lora_graph.runtime.execute.factors import Adapter
 from lora_graph.runtime.text.tokenizer import TextStream
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 
-StopStrings = Annotated[
-    list[Annotated[str, Field(min_length=1, max_length=1024)]],
-    Field(max_length=64),
-    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else [] if stop is None else stop),
-]
 
+class Processor(Protocol):
+    def __call__(self, tokens: list[int], scores: np.ndarray, ids: range) -> None:
+        """Mask or shift, in place, the `scores` of the tokens `ids` as the next after `tokens`.
 
-class Options(Schema):
-    """How to generate. The defaults give greedy decoding."""
-
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-    max_new_tokens: int = Field(256, ge=0)
-    temperature: float = Field(0.0, ge=0)
-    top_k: int = Field(0, ge=0)  # 0 keeps every token
-    top_p: float = Field(1.0, ge=0, le=1)
-    seed: int | None = None
-    stop: StopStrings = Field(default_factory=list)
-    ignore_eos: bool = False
-    logprobs: int | None = Field(None, ge=0, le=100)  # how many of the likeliest tokens to list
-    speculate: bool = True
-    adapter: str | None = None
-
-    @classmethod
-    def checked(cls, **options: Any) -> "Options":
-        try:
-            return cls(**options)
-        except ValidationError as error:
-            raise InputError(f"Cannot generate with the option {first_problem(error)}.") from error
-
-    @property
-    def greedy(self) -> bool:
-        return self.temperature == 0 or self.top_k == 1
-
-    @property
-    def candidates(self) -> int | None:
-        """How many of the best tokens a choice needs to see; None for all."""
-        count = 1 if self.greedy else self.top_k
-        return max(count, self.logprobs or 0) if count else None
+        `tokens` may end in guesses that a later call takes back, or that the mask forbade.
+        """
 
 
 @dataclass
@@ -65,39 +34,48 @@ class Completion:
     text: str = ""  # without the stop token or stop string
     logprobs: list[Logprob] = field(default_factory=list)
     finish_reason: FinishReason | None = None
+    prompt_logprobs: list[Logprob] = field(default_factory=list)  # from its second token on
 
     def extend(self, piece: "Completion") -> None:
         self.tokens += piece.tokens
         self.text += piece.text
         self.logprobs += piece.logprobs
+        self.prompt_logprobs += piece.prompt_logprobs
         self.finish_reason = piece.finish_reason
 
 
+@dataclass(eq=False)
 class Request:
-    def __init__(
-        self,
-        prompt: list[int],
-        options: Options,
-        max_length: int,
-        stop_tokens: list[int],
-        text: TextStream | None,
-    ) -> None:
-        self.options = options
-        self.tokens = list(prompt)
-        self.prompt_length = len(prompt)
-        self.max_length = min(max_length, len(prompt) + options.max_new_tokens)
-        self.seen = 0  # tokens that its row of the cache holds
+    tokens: list[int]  # the prompt, to which the answer is added
+    options: Options
+    max_length: int
+    _: KW_ONLY
+    stop_tokens: Collection[int] = ()
+    text: TextStream | None = None
+    adapter: Adapter | None = None
+    processors: Sequence[Processor] = ()
+    drafters: Sequence[Drafter] = ()
+    reuse: Reuse = field(default_factory=Reuse)
+    family: Hashable = None  # Requests of one family have one prompt, which is read only once.
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+        self.seen = 0  # tokens that its row of the pool holds
         self.reused = 0  # of those, the ones that came from an earlier request
-        self.lookup: Lookup | None = None
+        self.pauses: set[int] = set()  # lengths at which a step must end
+        self.alone = False  # It was in a step that failed.
         self.finish_reason: FinishReason | None = None
-        self.error = ""
-        self._stop_tokens = [] if options.ignore_eos else stop_tokens
-        self._text = text
+        self.error: LoraGraphError | None = None
+        self._scored = 1 if self.options.prompt_logprobs else self.prompt_length
         # One draw for each token, so batching and speculation cannot change a seeded result.
-        self._random = random.Random(None if options.seed is None else str(options.seed))
+        seed = self.options.seed
+        self._random = random.Random(None if seed is None else str(seed))
         self._news = Completion()
-        if options.max_new_tokens == 0:
-            self.finish("length")
+        self._finish_at_length()
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self._scored < self.prompt_length
 
     @property
     def has_news(self) -> bool:
@@ -107,38 +85,46 @@ class Request:
         news, self._news = self._news, Completion()
         return news
 
-    def choose(self, candidates: Candidates, transport: Transport) -> int | None:
+    def score_prompt(self, first: int, logits: np.ndarray, vocabulary: Vocabulary) -> None:
+        """`logits` are those of the prompt's places from `first` on."""
+        for at in range(self._scored, min(first + len(logits) + 1, self.prompt_length)):
+            own, count = vocabulary.columns(logits[at - 1 - first]), self.options.logprobs or 0
+            self._news.prompt_logprobs.append(vocabulary.logprob(own, self.tokens[at], count))
+            self._scored += 1
+        self._finish_at_length()
+
+    def process(self, guesses: list[int], scores: np.ndarray, ids: range) -> None:
+        for processor in self.processors:
+            processor(self.tokens + guesses if guesses else self.tokens, scores, ids)
+
+    def choose(self, logits: np.ndarray, vocabulary: Vocabulary) -> int | None:
         """Append the next token, and return it unless the request ends here."""
-        options, place = self.options, candidates.best()
-        if not math.isfinite(candidates.logits[place]):
-            self.fail("The model's logits are not finite. Check it with `lora-graph verify`.")
-            return None
-        if not options.greedy:
-            place = candidates.sample(
-                options.temperature, options.top_k, options.top_p, self._random.random()
-            )
-            place = transport.share(place)
-        token = int(candidates.ids[place])
+        scores = logits = vocabulary.columns(logits)
+        if self.processors:
+            self.process([], scores := logits.copy(), vocabulary.own)
+        token = vocabulary.choose(scores, self.options, self._random.random())
         self.tokens.append(token)
         self._news.tokens.append(token)
-        if options.logprobs is not None:
-            self._news.logprobs.append(candidates.logprob(place, options.logprobs))
-        if self.lookup:
-            self.lookup.observe(token)
-
-        if self._text and token not in self._stop_tokens:
-            self._news.text += self._text.push(token)
-        if token in self._stop_tokens or (self._text and self._text.stopped):
+        if self.options.logprobs is not None:
+            self._news.logprobs.append(vocabulary.logprob(logits, token, self.options.logprobs))
+        if self.text and token not in self.stop_tokens:
+            self._news.text += self.text.push(token)
+        if token in self.stop_tokens or (self.text and self.text.stopped):
             self.finish("stop")
-        elif len(self.tokens) >= self.max_length:
-            self.finish("length")
+        self._finish_at_length()
         return None if self.finish_reason else token
 
     def finish(self, reason: FinishReason) -> None:
         if not self.finish_reason:
-            self._news.text += self._text.flush() if self._text else ""
+            self._news.text += self.text.flush() if self.text and not self.error else ""
             self.finish_reason = self._news.finish_reason = reason
 
-    def fail(self, error: str) -> None:
-        self.error = error
-        self.finish("error")
+    def fail(self, error: BaseException) -> None:
+        if not self.finish_reason:
+            known = isinstance(error, LoraGraphError)
+            self.error = error if known else RankError(f"A step failed: {error!r}")  # type: ignore[assignment]
+            self.finish("error")
+
+    def _finish_at_length(self) -> None:
+        if len(self.tokens) >= self.max_length and not self.scores_prompt:
+            self.finish("length")

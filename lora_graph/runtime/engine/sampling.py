@@ -1,17 +1,21 @@
 """Choose tokens from logits whose columns may lie on several processes."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
+from lora_graph.errors import RankError
+from lora_graph.manifest import Manifest
 from lora_graph.runtime.comm.local import Transport
+from lora_graph.runtime.engine.options import Options
 
 _BLOCK = 512
 
 
 @dataclass(frozen=True)
 class Logprob:
-    """Log-probabilities under the model itself, before temperature, top-k and top-p."""
+    """Log-probabilities under the model itself, before any penalty, mask or temperature."""
 
     token: int
     logprob: float
@@ -24,17 +28,12 @@ class Candidates:
 
     ids: np.ndarray
     logits: np.ndarray
-    log_total: float | np.floating  # of the softmax over the whole vocabulary, where asked for
 
-    def best(self) -> int:
-        """The place of the largest logit, or of a NaN. A tie goes to the lowest id."""
-        return int(self.logits.argmax())
-
-    def sample(self, temperature: float, top_k: int, top_p: float, draw: float) -> int:
+    def sample(self, options: Options, draw: float) -> int:
         """The place that a uniform `draw` from [0, 1) falls on."""
-        logits = self.logits
+        logits, top_k, top_p = self.logits, options.top_k, options.top_p
         with np.errstate(over="ignore"):
-            weights = np.exp((logits - logits.max()) / max(temperature, 1e-30))
+            weights = np.exp((logits - logits.max()) / max(options.temperature, 1e-30))
         if 0 < top_k < len(logits):
             weights *= logits >= np.partition(logits, -top_k)[-top_k]
         if top_p < 1:
@@ -44,58 +43,74 @@ class Candidates:
             ordered = np.sort(weights[weights >= np.float32(floor)])[::-1]
             last = ordered[:-1].cumsum(dtype=np.float64).searchsorted(top_p * total)
             weights *= weights >= ordered[last]
+        if options.min_p:
+            weights *= weights >= options.min_p
         # First a block, then a place in it: one running sum over a vocabulary is slow.
         block, draw = _land(np.add.reduceat(weights, range(0, len(weights), _BLOCK)), draw)
         return block * _BLOCK + _land(weights[block * _BLOCK :][:_BLOCK], draw)[0]
 
-    def logprob(self, place: int, count: int) -> Logprob:
-        top = _largest(self.logits, count)
-        top = top[np.argsort(-self.logits[top], kind="stable")]
-        return Logprob(
-            int(self.ids[place]),
-            float(self.logits[place] - self.log_total),
-            {
-                int(self.ids[index]): float(self.logits[index] - self.log_total)
-                for index in top
-                if self.logits[index] > -np.inf
-            },
-        )
-
 
 class Vocabulary:
-    """Turns this process's columns of the logits into candidates that all processes share."""
+    """Chooses from this process's columns of the logits, so that all processes agree."""
 
-    def __init__(self, transport: Transport, parts: list[range]) -> None:
-        """Process p holds the logits of the tokens `parts[p]`, in its first columns."""
-        self._transport = transport
-        self._own = parts[transport.process]
-        self._widest = max(map(len, parts))
-        self._own_ids = np.arange(self._own.start, self._own.stop)
+    def __init__(self, transport: Transport, parts: list[range], output: str, width: int) -> None:
+        """Process p holds the logits of the tokens `parts[p]`, in the first columns of `output`."""
+        self.output, self.width, self.own = output, width, parts[transport.process]
+        self._transport, self._widest = transport, max(map(len, parts))
+        self._own_ids = np.arange(self.own.start, self.own.stop)
         self._starts = np.array([part.start for part in parts])
 
-    def candidates(self, logits: np.ndarray, count: int | None, totals: bool) -> list[Candidates]:
-        """For each row of `logits`, at least its `count` best tokens; with None, all."""
-        logits = logits[:, : len(self._own)].astype(np.float32, copy=False)
-        log_totals = _log_sum_exp(logits) if totals else np.zeros(len(logits), np.float32)
-        if self._transport.processes == 1:
-            return [Candidates(self._own_ids, *row) for row in zip(logits, log_totals, strict=True)]
+    @classmethod
+    def of(cls, manifest: Manifest, transport: Transport) -> "Vocabulary":
+        decoder, layout, processes = manifest.decoder, manifest.vocab_layout, transport.processes
+        assert decoder is not None
+        width = next(int(x.shape[-1]) for x in manifest.outputs if x.name == decoder.logits)
+        count = min(decoder.token_count or width, width)
+        if processes > 1 and decoder.split_logits and layout:
+            owned = [layout.tokens(rank) for rank in range(processes)]
+            parts = [range(part.start, min(part.stop, count)) for part in owned]
+            return cls(transport, parts, manifest.collectives[-1].input, width)
+        # Hosts may round differently, so only the first one's logits count.
+        return cls(transport, [range(count)] + [range(0)] * (processes - 1), decoder.logits, width)
 
-        # A process sends, for each row, its logits, their columns and its part of the total.
-        # A float32 holds any column exactly, and -inf fills the place of tokens that it lacks.
-        count = min(count or self._widest, self._widest)
-        held = min(count, len(self._own))
-        message = np.full((len(logits), 2 * count + 1), -np.inf, np.float32)
-        message[:, count:-1], message[:, -1] = 0, log_totals
-        for row, own in zip(message, logits, strict=True):
-            columns = _largest(own, held)
-            row[:held], row[count : count + held] = own[columns], columns
-        gathered = self._transport.gather(message).swapaxes(0, 1)  # [row, process, message]
-        ids = gathered[..., count:-1].astype(np.int64) + self._starts[:, None]
-        log_totals = _log_sum_exp(gathered[..., -1]) if totals else log_totals
-        return [
-            Candidates(row_ids.ravel(), row[:, :count].ravel(), total)
-            for row_ids, row, total in zip(ids, gathered, log_totals, strict=True)
-        ]
+    def columns(self, logits: np.ndarray) -> np.ndarray:
+        return logits[: len(self.own)].astype(np.float32, copy=False)
+
+    def choose(self, scores: np.ndarray, options: Options, draw: float) -> int:
+        """The next token, from this process's `columns`. A tie goes to the lowest id."""
+        candidates, _ = self._exchange(scores, 1 if options.greedy else options.top_k or None)
+        place = int(candidates.logits.argmax())  # or that of a NaN
+        if not math.isfinite(candidates.logits[place]):
+            raise RankError("The model's logits are not finite. Check it with `lora-graph verify`.")
+        if not options.greedy:
+            place = self._transport.share(candidates.sample(options, draw))
+        return int(candidates.ids[place])
+
+    def logprob(self, logits: np.ndarray, token: int, count: int) -> Logprob:
+        """With the `count` likeliest tokens, from this process's `columns`."""
+        held = logits[token - self.own.start] if token in self.own else -np.inf
+        candidates, (totals, chosen) = self._exchange(logits, count, _log_sum_exp(logits), held)
+        total, top = _log_sum_exp(totals), _largest(candidates.logits, count)
+        top = top[np.argsort(-candidates.logits[top], kind="stable")]
+        listed = zip(candidates.ids[top].tolist(), candidates.logits[top] - total, strict=True)
+        likeliest = {token: float(logprob) for token, logprob in listed if logprob > -np.inf}
+        return Logprob(token, float(chosen.max() - total), likeliest)
+
+    def _exchange(
+        self, logits: np.ndarray, count: int | None, *more: float
+    ) -> tuple[Candidates, np.ndarray]:
+        """At least the `count` best tokens, or all; and each of `more`, from every process."""
+        if self._transport.processes == 1:
+            return Candidates(self._own_ids, logits), np.array(more, np.float32)[:, None]
+        # A float32 holds any column exactly, and -inf fills the place of tokens that one lacks.
+        count = self._widest if count is None else min(count, self._widest)
+        columns = _largest(logits, count)
+        message = np.zeros(2 * count + len(more), np.float32)
+        message[:count], message[2 * count :] = -np.inf, more
+        message[: len(columns)], message[count:][: len(columns)] = logits[columns], columns
+        gathered = self._transport.gather(message)
+        ids = gathered[:, count : 2 * count].astype(np.int64) + self._starts[:, None]
+        return Candidates(ids.ravel(), gathered[:, :count].ravel()), gathered[:, 2 * count :].T
 
 
 def _land(weights: np.ndarray, draw: float) -> tuple[int, float]:
@@ -118,7 +133,7 @@ def _largest(logits: np.ndarray, count: int) -> np.ndarray:
     return np.sort(places[np.argsort(-scores, kind="stable")[:count]])
 
 
-def _log_sum_exp(logits: np.ndarray) -> np.ndarray:
-    peak = logits.max(-1, initial=np.finfo(np.float32).min)
+def _log_sum_exp(logits: np.ndarray) -> float:
+    peak = logits.max(initial=np.finfo(np.float32).min)
     with np.errstate(all="ignore"):
-        return peak + np.log(np.exp(logits - peak[:, None]).sum(-1))
+        return peak + np.log(np.exp(logits - peak).sum())

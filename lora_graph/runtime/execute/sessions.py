@@ -14,6 +14,9 @@ CPU = "CPUExecutionProvider"
 
 _shared_threads: int | None = None
 
+if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":  # It may have started before that was set.
+    ort.disable_telemetry_events()
+
 
 def usable_cores() -> int:
     """The physical cores that this process may run on. A core's second thread adds no speed."""
@@ -51,15 +54,14 @@ def share_threads(threads: int) -> None:
 
 
 def open_session(
-    model: Path | bytes,
+    model: Path,
     threads: int | None = None,
     provider: str | None = None,
     *,
-    folder: Path | None = None,
     alone: bool = False,
     pack: bool = True,
 ) -> ort.InferenceSession:
-    """Open a file, or a serialised model whose weights lie under `folder`.
+    """Open a graph as its file has it.
 
     Unless it runs `alone`, a session takes turns with others, and leaves them its cores and memory.
     To `pack` float weights pays only in a session that runs many times.
@@ -80,21 +82,24 @@ def open_session(
         options.intra_op_num_threads = threads or usable_cores()
     if not pack:
         options.add_session_config_entry("session.disable_prepacking", "1")
-    if folder:
-        options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", str(folder)
-        )
     if not alone:
         _register_arena()
         options.add_session_config_entry("session.use_env_allocators", "1")
         options.add_session_config_entry("session.force_spinning_stop", "1")
+    providers = _providers(provider)
     try:
-        return ort.InferenceSession(model, options, _providers(provider), enable_fallback=False)
-    except RuntimeError as error:
-        if "use_per_session_threads must be false" not in str(error):
-            raise
-    options.use_per_session_threads = False  # The application has made a global pool.
-    return ort.InferenceSession(model, options, _providers(provider), enable_fallback=False)
+        try:
+            return ort.InferenceSession(model, options, providers, enable_fallback=False)
+        except RuntimeError as error:
+            if "use_per_session_threads must be false" not in str(error):
+                raise
+        options.use_per_session_threads = False  # The application has made a global pool.
+        return ort.InferenceSession(model, options, providers, enable_fallback=False)
+    except Exception as error:  # ONNX Runtime's errors share no narrower base.
+        raise InputError(
+            f"ONNX Runtime {ort.__version__} cannot open {model}: {error}. If the bundle's files "
+            "are links, copy them with `cp -rL`; otherwise upgrade ONNX Runtime, or export again."
+        ) from error
 
 
 def input_names(session: ort.InferenceSession) -> list[str]:

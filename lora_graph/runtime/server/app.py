@@ -17,7 +17,8 @@ from starlette.routing import Route
 
 from lora_graph.errors import InputError
 from lora_graph.runtime.api import ContextError
-from lora_graph.runtime.engine.request import Completion, Options
+from lora_graph.runtime.engine.options import Options
+from lora_graph.runtime.engine.request import Completion
 from lora_graph.runtime.server.job import Job
 from lora_graph.runtime.server.metrics import Metrics
 from lora_graph.runtime.server.protocol import MOST_SEQUENCES, ApiError, Ask, ChatAsk, CompletionAsk
@@ -152,7 +153,7 @@ class Api:
         return bytes(body)
 
     def _check_room(self, count: int) -> None:
-        room = self._model.engine.max_batch + self._settings.max_queue
+        room = self._model.engine.limits.max_batch + self._settings.max_queue
         if count > min(room, MOST_SEQUENCES):
             message = f"A request may ask for at most {min(room, MOST_SEQUENCES)} completions."
             raise ApiError(400, message, "invalid_value", "n")

@@ -7,7 +7,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from lora_graph.runtime.engine.request import Completion, Options, Request
+from lora_graph.runtime.engine.options import Options
+from lora_graph.runtime.engine.request import Completion, Request
 from lora_graph.runtime.server.metrics import Metrics
 from lora_graph.runtime.server.protocol import ApiError
 from lora_graph.runtime.server.service import Service
@@ -76,4 +77,6 @@ class Job:
         if piece.finish_reason:
             metrics.finished.labels(piece.finish_reason).inc()
             metrics.duration.observe(elapsed)
-        self._news.put_nowait((index, piece, request.error if piece.finish_reason else ""))
+        self._news.put_nowait(
+            (index, piece, str(request.error or "") if piece.finish_reason else "")
+        )

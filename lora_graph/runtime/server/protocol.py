@@ -7,7 +7,7 @@ from pydantic_core import from_json
 
 from lora_graph.manifest.schema import first_problem
 from lora_graph.runtime.api import Prompt
-from lora_graph.runtime.engine.request import StopStrings
+from lora_graph.runtime.engine.options import StopStrings
 
 MOST_SEQUENCES = 128  # prompts times n, in one request
 

@@ -10,7 +10,8 @@ import numpy as np
 from lora_graph.errors import RankError
 from lora_graph.manifest.schema import Schema
 from lora_graph.runtime.api import Model
-from lora_graph.runtime.engine.request import Completion, Options, Request
+from lora_graph.runtime.engine.options import Options
+from lora_graph.runtime.engine.request import Completion, Request
 
 # An idle server still meets this often, to learn of a rank that was told to stop.
 _IDLE_SECONDS = 0.25

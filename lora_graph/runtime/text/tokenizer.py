@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING, Any
 import tokenizers
 
 from lora_graph.errors import InputError
-from lora_graph.manifest.bundle import TOKENIZER_FILE
 from lora_graph.manifest.text import Text
-from lora_graph.runtime.bundle import Bundle
 
 if TYPE_CHECKING:
     from lora_graph.runtime.text.chat import ChatTemplate
@@ -21,14 +19,13 @@ _LONGEST_CHARACTER = 4
 
 
 class Tokenizer:
-    def __init__(self, bundle: Bundle) -> None:
-        if bundle.manifest.text is None:
-            raise InputError(
-                f"{bundle.path} has no tokenizer, so it cannot read or write text. Give token "
-                "ids, or export a model whose folder has a tokenizer."
-            )
-        self._text = bundle.manifest.text
-        self._tokenizer = tokenizers.Tokenizer.from_file(str(bundle.path / TOKENIZER_FILE))
+    def __init__(self, text: Text, definition: bytes) -> None:
+        """`definition` is tokenizer.json. Parsing it waits for the first use."""
+        self._text, self._definition = text, definition
+
+    @cached_property
+    def _tokenizer(self) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.from_buffer(self._definition)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:

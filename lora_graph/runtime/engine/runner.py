@@ -1,0 +1,145 @@
+"""Executes every step: for generation, for `run`, for the server and for verification."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from lora_graph.manifest import Manifest
+from lora_graph.manifest.graphs import NEW_LENGTHS, PAST_LENGTHS, WANTED, Decoder, TensorSpec
+from lora_graph.runtime.cache.kinds import rewinds
+from lora_graph.runtime.cache.pool import Pool
+from lora_graph.runtime.execute.buffers import Arrays
+from lora_graph.runtime.execute.factors import Adapter, Factors
+from lora_graph.runtime.execute.ranks import Ranks, Run
+
+# Binding is felt only in small steps, and a run that can be repeated holds all its buffers.
+_REPEATED_TOKENS = 32
+_RUNS_PER_POOL = 32
+
+
+@dataclass
+class Row:
+    """One sequence's part in a step."""
+
+    past: int  # the tokens that its states already hold
+    tokens: list[int]
+    wanted: Sequence[int]  # the places among `tokens` whose outputs to compute
+    adapter: Adapter | None = None
+
+
+@dataclass
+class Step:
+    """Advances adjacent rows of a pool."""
+
+    rows: Sequence[Row]
+    first_row: int = 0
+
+
+class Runner:
+    def __init__(self, manifest: Manifest, ranks: Ranks, batch_invariant: bool = False) -> None:
+        self.manifest, self.transport, self._invariant = manifest, ranks.transport, batch_invariant
+        self.states = [state for rank in ranks.held for state in manifest.states_of(rank)]
+        self.steps = 0
+        self._factors = Factors(manifest.slots_by_row)
+        self.use(ranks)
+
+    def use(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self._runs: WeakKeyDictionary[Pool, dict[Hashable, tuple[Arrays, Run]]]
+        self._runs = WeakKeyDictionary()
+
+    @property
+    def decoder(self) -> Decoder:
+        assert self.manifest.decoder is not None
+        return self.manifest.decoder
+
+    def forward(self, feeds: Arrays, outputs: Sequence[str], adapter: Adapter | None) -> Arrays:
+        """The one step of a model that is no decoder."""
+        return self.ranks.run(feeds | self._factors.feeds(0, [adapter]), outputs).outputs
+
+    def new_pool(self, rows: int, capacity: int) -> Pool:
+        return Pool(self.states, rows, capacity)
+
+    def resize(self, pool: Pool, rows: int, capacity: int, lengths: Sequence[int]) -> Pool:
+        self._runs.pop(pool, None)  # They would keep the old states in memory.
+        return pool.resized(rows, capacity, lengths)
+
+    def run(
+        self, pool: Pool, step: Step, outputs: tuple[str, ...], extra: Arrays | None = None
+    ) -> Arrays:
+        """Outputs are [rows, wanted, ...], with padding. The next step may overwrite them.
+
+        `extra` holds optional inputs of that form.
+        """
+        feeds, count = self._feeds(step, pool.capacity, extra or {}), len(step.rows)
+        for index, row in enumerate(step.rows, step.first_row):
+            if not row.past:
+                pool.clear(index)
+        adapters = [row.adapter for row in step.rows]
+        factors = self._factors.identify(step.first_row, adapters, pool.rows)
+        key = step.first_row, outputs, factors, *(array.shape for array in feeds.values())
+        runs = self._runs.setdefault(pool, {})
+        if key in runs:
+            bound, run = runs[key] = runs.pop(key)  # The most recently used goes last.
+            for name, array in feeds.items():
+                bound[name][...] = array
+            run.replay()
+        else:
+            pasts, presents = pool.bind(step.first_row, count)
+            inputs = feeds | pasts | self._factors.feeds(step.first_row, adapters)
+            repeatable = feeds[self.decoder.ids].size <= _REPEATED_TOKENS
+            run = self.ranks.run(inputs, outputs, into=presents, repeatable=repeatable)
+            if repeatable:
+                runs[key] = feeds, run
+                if len(runs) > _RUNS_PER_POOL:
+                    del runs[next(iter(runs))]
+        pool.commit(step.first_row, count)
+        self.steps += 1
+        return run.outputs
+
+    def logits(self, tokens: list[int], prefill: int, adapter: Adapter | None) -> np.ndarray:
+        """[tokens, vocab] as generation computes them: `prefill` at once, then one at a time."""
+        decoder, pool, rows, start = self.decoder, self.new_pool(1, len(tokens) + 1), [], 0
+        for end in range(min(max(prefill, 1), len(tokens)), len(tokens) + 1):
+            past = start if decoder.cached and start > decoder.refill_point(end) else 0
+            row = Row(past, tokens[past:end], range(start - past, end - past), adapter)
+            logits = self.run(pool, Step([row]), (decoder.logits,))[decoder.logits]
+            rows.append(logits[0, : end - start].copy())
+            start = end
+        return np.concatenate(rows)
+
+    def _feeds(self, step: Step, capacity: int, extra: Arrays) -> Arrays:
+        rows, width, places = step.rows, 1, 1
+        if self._invariant:
+            # ONNX Runtime has other kernels for a lone token, and for the last of an odd number.
+            # They round otherwise, so a filler keeps every real token out of them.
+            past, longest, places = max(x.past for x in rows), max(len(x.tokens) for x in rows), 2
+            if self.decoder.cached and past + longest < min(capacity, self.decoder.reach(past)):
+                if rewinds(self.states):  # Attention passes over mere padding.
+                    rows = [
+                        replace(x, tokens=x.tokens + x.tokens[: len(x.tokens) % 2]) for x in rows
+                    ]
+                elif any(x.past + len(x.tokens) > longest for x in rows):
+                    width = 2  # It also takes no step that is wider than every sequence.
+        feeds = step_feeds(self.manifest.inputs[0], rows, width, places)
+        for name, values in extra.items():
+            padding = feeds[WANTED].shape[1] - values.shape[1]
+            feeds[name] = np.pad(values, [(0, 0), (0, padding), (0, 0)]) if padding else values
+        return feeds
+
+
+def step_feeds(ids: TensorSpec, rows: Sequence[Row], width: int = 1, places: int = 1) -> Arrays:
+    """A step's inputs but for states and slots, padded to multiples of `width` and `places`."""
+    return {
+        ids.name: _padded([row.tokens for row in rows], width, ids.dtype),
+        PAST_LENGTHS: np.array([row.past for row in rows], np.int64),
+        NEW_LENGTHS: np.array([len(row.tokens) for row in rows], np.int64),
+        WANTED: _padded([row.wanted for row in rows], places, "int64"),
+    }
+
+
+def _padded(rows: Sequence[Sequence[int]], multiple: int, dtype: str) -> np.ndarray:
+    width = -(-max(1, *map(len, rows)) // multiple) * multiple
+    return np.array([[*row, *[0] * (width - len(row))] for row in rows], dtype)
