@@ -12,8 +12,8 @@ from lora_graph.manifest.graphs import Decoder
 from lora_graph.models.opening import reopen
 from lora_graph.progress import progress
 from lora_graph.runtime import load
+from lora_graph.runtime.text.prompt_file import Prompt
 from lora_graph.verify.limits import LIMITS
-from lora_graph.verify.prompt_file import Prompt
 from lora_graph.verify.reference import Eager
 from lora_graph.verify.text import first_mismatch
 

@@ -9,7 +9,7 @@ import lora_graph
 from lora_graph import InputError
 from lora_graph.cli import main
 from lora_graph.runtime import Model
-from lora_graph.verify.prompt_file import MAX_PROMPTS, read_prompts
+from lora_graph.runtime.text.prompt_file import MAX_PROMPTS, read_prompts
 
 PROMPTS = ["Hello there", "Why?"]
 
