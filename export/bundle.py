@@ -7,6 +7,7 @@ import xxhash
 
 from lora_graph.export.destination import staging
 from lora_graph.export.graphs import RankGraphs, write_graphs
+from lora_graph.export.heads import open_head
 from lora_graph.export.kept import split_kept, write_kept
 from lora_graph.export.listing import list_files
 from lora_graph.export.text import write_text
@@ -39,6 +40,8 @@ def publish(
 
     `shortcuts` give the same bytes as `plans` do, with less work.
     """
+    for rank, plan in zip(graphs, plans, strict=True):
+        open_head(source, rank.slotted, plan)
     split = split_kept(source, kept, graphs, plans)
     with staging(out, sum(plan.size for plan in plans)) as folder:
         write_ranks(folder, manifest, graphs, shortcuts or plans)

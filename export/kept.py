@@ -4,7 +4,7 @@ Each is one small file a rank, whose tensors feed the slots of `add_slots`. It m
 that adapter alone, so its factors also take a folded adapter back out.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from safetensors.torch import save
 
 from lora_graph.errors import InputError
 from lora_graph.export.graphs import RankGraphs, write_runnable
+from lora_graph.export.heads import head_of, head_tensors
 from lora_graph.manifest import Manifest
 from lora_graph.manifest.bundle import KeptAdapter, rank_folder, stamp
 from lora_graph.manifest.task import Task
@@ -39,14 +40,18 @@ def split_kept(
     split = {}
     for name, adapter in kept.items():
         try:
-            changes = _changes(source, adapter)
-            split[name] = [_fill(changes, *rank) for rank in zip(plans, slotted, strict=True)]
+            head = head_of(source, adapter)
+            changes = _changes(source, adapter, head)
+            split[name] = [
+                _fill(changes, *rank) | head_tensors(head, adapter, *rank)
+                for rank in zip(plans, slotted, strict=True)
+            ]
         except NotLowRank as obstacle:
             against = " from the folded adapter" if source.updates or source.adapter else ""
             raise InputError(
                 f"The adapter {name!r} cannot be kept: it differs{against} in {obstacle}, and a "
-                "kept adapter can differ only by plain LoRA on linear layers. Fold it into a "
-                "bundle of its own, with --adapter."
+                "kept adapter can differ only by plain LoRA on linear layers, and by a head with "
+                "no more labels. Fold it, with --adapter, into this bundle or one of its own."
             ) from None
     return split
 
@@ -68,17 +73,18 @@ def write_kept(
         for rank, slots in enumerate(split[name]):
             metadata = {"stamp": stamp(manifest.export_id, rank)}
             (folder / rank_folder(rank) / file).write_bytes(save(slots, metadata))
-        entry = KeptAdapter(source=adapter.adapter, file=file, modules=len(adapter.updates))
-        manifest.kept_adapters[name] = entry
+        manifest.kept_adapters[name] = KeptAdapter(
+            source=adapter.adapter, file=file, modules=len(adapter.updates), task=adapter.task
+        )
 
 
-def _changes(source: Source, adapter: Source) -> Changes:
-    """The updates that turn `source` into `adapter`."""
+def _changes(source: Source, adapter: Source, head: Collection[str]) -> Changes:
+    """The updates that turn `source` into `adapter`, but for the parameters in `head`."""
     if _text(source) != _text(adapter):
         raise NotLowRank("its tokens, stop tokens or chat template")
     if pooling(source.task) != pooling(adapter.task):
         raise NotLowRank("its pooling")
-    paths = sorted(source.weights.keys() | adapter.weights.keys())
+    paths = sorted((source.weights.keys() | adapter.weights.keys()) - set(head))
     if other := [p for p in paths if not _equal(source.weights.get(p), adapter.weights.get(p))]:
         raise NotLowRank(f"the values of {some(other)}")
     changes = {}

@@ -89,6 +89,7 @@ def add_task(source: Source, pipeline: Pipeline | None, folders: list[Folder]) -
             lower_case=own.get("do_lower_case") or False,
             max_length=_max_length(source, own, folders),
             truncation_side=getattr(source.tokenizer, "truncation_side", "right"),
+            token_types="token_type_ids" in getattr(source.tokenizer, "model_input_names", ()),
             pad_token=max(pad or 0, 0),
             score_activation=activation,
         )

@@ -79,6 +79,7 @@ class KeptAdapter(Schema):
     source: Pin
     file: RelativePath
     modules: int
+    task: Task | None = None  # with its own labels and prompts
 
 
 class Replicated(Schema):

@@ -24,6 +24,7 @@ class Task(Schema):
     lower_case: bool = False  # before the tokenizer's own normaliser
     max_length: int | None = None  # in tokens, special ones included; of a pair, cut the longer
     truncation_side: Literal["left", "right"] = "right"
+    token_types: bool = False  # the tokenizer's type ids reach the model; if not, they are zeros
     pad_token: int = 0  # for padding on the right; a decoder finds a row's end by it
 
     # Embedding. The graph does all of `steps`, which tell one model's pooling from another's.

@@ -24,6 +24,7 @@ from lora_graph.runtime.execute.buffers import Arrays
 from lora_graph.runtime.execute.factors import Adapter
 from lora_graph.runtime.execute.ranks import Ranks
 from lora_graph.runtime.inputs import as_array, check_inputs
+from lora_graph.runtime.tasks.encoder import Encoder, Item
 from lora_graph.runtime.text.tokenizer import Messages, Numerals, TextStream, Tokenizer
 
 # Text, token ids, or a chat.
@@ -51,6 +52,7 @@ class Model:
         text = self.manifest.text
         self.tokenizer = Tokenizer(text, bundle.read(TOKENIZER_FILE)) if text else Numerals()
         self.adapters = _open_adapters(bundle, runner)
+        self._encoder = self.manifest.task and Encoder(bundle, self._forward)
 
     @property
     def runner(self) -> Runner:
@@ -68,6 +70,33 @@ class Model:
         assert self._engine is not None
         return self._engine
 
+    @property
+    def encoder(self) -> Encoder:
+        if self._encoder is None:
+            raise InputError(
+                f"{self.bundle.path} does not embed, rank or classify text. Export a "
+                "sentence-transformers model or a sequence classifier."
+            )
+        return self._encoder
+
+    def embed(
+        self, texts: Iterable[Item], adapter: str | None = None, **options: Any
+    ) -> np.ndarray:
+        """[texts, width], as sentence-transformers' `encode`. See `Encoder` for the options."""
+        return self.encoder.embed(texts, self.adapter(adapter), **options)
+
+    def rerank(
+        self, query: str, documents: Iterable[str], adapter: str | None = None, **options: Any
+    ) -> np.ndarray:
+        """Each document's score, as sentence-transformers' CrossEncoder gives it."""
+        return self.encoder.rerank(query, documents, self.adapter(adapter), **options)
+
+    def classify(
+        self, texts: Iterable[Item], adapter: str | None = None, **options: Any
+    ) -> list[dict[str, float]]:
+        """For each text or pair, its labels' probabilities, as transformers' pipeline has them."""
+        return self.encoder.classify(texts, self.adapter(adapter), **options)
+
     def run(self, inputs: Mapping[str, ArrayLike], adapter: str | None = None) -> Arrays:
         """The model's `forward`: arrays by argument name in, arrays by field name out."""
         kept = self.adapter(adapter)
@@ -76,8 +105,7 @@ class Model:
             with self._running():
                 return forward(self.runner, ids, real, kept)
         feeds = check_inputs(self.manifest, inputs)
-        with self._running():
-            return self.runner.forward(feeds, [x.name for x in self.manifest.outputs], kept)
+        return self._forward(feeds, [x.name for x in self.manifest.outputs], kept)
 
     def generate(
         self, prompts: Iterable[Prompt], max_new_tokens: int = 256, **options: Any
@@ -199,6 +227,10 @@ class Model:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _forward(self, feeds: Arrays, outputs: Sequence[str], adapter: Adapter | None) -> Arrays:
+        with self._running():
+            return self.runner.forward(feeds, outputs, adapter)
 
     def _tokenise(self, text: str, add_special_tokens: bool) -> list[int]:
         """A text far past the context is refused from its start, which saves time and memory."""

@@ -63,12 +63,17 @@ def _judge(
 
 def _output_slope(ours: Change, theirs: Change, smallest: float) -> float | None:
     """The slope of our change on theirs, if theirs is more than `smallest` of the outputs' size."""
-    adapted, base = map(_vector, theirs)
-    effect = adapted - base
-    if not root_mean_square(effect) > smallest * root_mean_square(adapted):
+    effect = _difference(*theirs)
+    if not root_mean_square(effect) > smallest * root_mean_square(_vector(theirs[0])):
         return None
-    change = _vector(ours[0]) - _vector(ours[1])
-    return float(change @ effect / (effect @ effect))
+    return float(_difference(*ours) @ effect / (effect @ effect))
+
+
+def _difference(adapted: Sequence[Outputs], base: Sequence[Outputs]) -> np.ndarray:
+    """A kept adapter's head may have fewer labels."""
+    pairs = zip(adapted, base, strict=True)
+    cut = [{name: old[name][:, : new[name].shape[1]] for name in new} for new, old in pairs]
+    return _vector(adapted) - _vector(cut)
 
 
 def _vector(results: Sequence[Outputs]) -> np.ndarray:

@@ -18,6 +18,7 @@ class Adapter:
 
     def __init__(self, bundle: Bundle, name: str, ranks: Sequence[int]) -> None:
         self.name, self.version = name, bundle.manifest.adapter_version(name)
+        self.task = bundle.manifest.kept_adapters[name].task
         file = bundle.manifest.kept_adapters[name].file
         self._files = {r: safe_open(bundle.path / rank_folder(r) / file, "numpy") for r in ranks}
 

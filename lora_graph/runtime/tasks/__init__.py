@@ -1,0 +1,1 @@
+"""What a bundle does besides continuing a prompt: embed, rank, classify and transcribe."""
