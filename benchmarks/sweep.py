@@ -1,10 +1,12 @@
-"""Exports a tiny random model of every causal-LM type in transformers, and writes the docs' table.
+"""Exports a tiny random model of every causal-LM type in transformers, and writes the docs' tables.
 
-    python benchmarks/sweep.py                 # every type; rewrites docs/models.md's table
-    python benchmarks/sweep.py llama mixtral   # some types; prints only
+    python benchmarks/sweep.py                 # every type
+    python benchmarks/sweep.py llama mixtral   # some types again
+    python benchmarks/sweep.py --resume        # the types that have no result yet
 
-Each model gets LoRA on all its linear layers, and is exported at 2 and 3 ranks. Besides the
-export's verification, its prefill and its greedy decoding are compared with the PEFT model's.
+Each model gets LoRA on its linear layers, and is exported in fp32 at 2 ranks and in int8 at 3.
+Besides the export's verification, fp32's prefill and greedy decoding are compared with the PEFT
+model's. Results gather in build/sweep.jsonl, and the docs are rewritten once every type has one.
 """
 
 import argparse
@@ -15,9 +17,7 @@ import sys
 import tempfile
 import traceback
 import warnings
-from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -28,12 +28,16 @@ from tiny_configs import tiny_configs
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import lora_graph
+from lora_graph.errors import PassError
 from lora_graph.phrases import summary
 from lora_graph.runtime import load
 
-PAGE = Path(__file__).parent.parent / "docs" / "models.md"
+ROOT = Path(__file__).parent.parent
+RESULTS = ROOT / "build" / "sweep.jsonl"
 MOST_PARAMETERS = 30_000_000
 SPLIT_SHARE = 0.65
+NO_OUT_PROJ = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")  # PEFT refuses it
+VERIFIED = ("split", "replicated")
 OUTCOMES = {
     "split": "Verified and split",
     "replicated": "Verified, with parts replicated",
@@ -72,9 +76,14 @@ def _build(config):
     targets = set((model.get_decoder() if multimodal else model).modules()) - {
         model.get_output_embeddings()
     }
+    # A router is a subclass that returns a tuple, which PEFT cannot adapt.
     names = [
-        name for name, part in model.named_modules() if isinstance(part, linear) and part in targets
+        name
+        for name, x in model.named_modules()
+        if isinstance(x, linear) and x in targets and not hasattr(x, "top_k")
     ]
+    if config.model_type in NO_OUT_PROJ:
+        names = [name for name in names if not name.endswith("out_proj")]
     model = peft.get_peft_model(
         model, peft.LoraConfig(r=4, lora_alpha=16, target_modules=names)
     ).eval()
@@ -119,74 +128,91 @@ def compare(model, bundle):
                 raise lora_graph.VerificationError(f"decode step {step} chose another token")
 
 
-def try_type(model_type, rank_counts):
-    try:
-        model = adapted_model(model_type)
-    except Exception as error:
-        return {"outcome": "left out", "detail": summary(error)}
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            manifests = []
-            for ranks in rank_counts:
-                manifests.append(lora_graph.compile(model, ranks=ranks, out=Path(folder, "bundle")))
-                compare(model, Path(folder, "bundle"))
-    except lora_graph.InputError as error:
-        return {"outcome": "refused", "detail": str(error)}
-    except lora_graph.VerificationError as error:
-        return {"outcome": "wrong", "detail": str(error)}
-    except Exception:
-        return {"outcome": "crashed", "detail": traceback.format_exc(limit=-4)}
-    manifest = manifests[0]
+def export(model, ranks, precision):
+    with tempfile.TemporaryDirectory() as folder:
+        bundle = Path(folder, "bundle")
+        try:
+            manifest = lora_graph.compile(model, ranks=ranks, precision=precision, out=bundle)
+            if precision == "fp32":
+                compare(model, bundle)
+        except PassError:
+            return {"outcome": "crashed", "detail": traceback.format_exc(limit=-4)}
+        except lora_graph.InputError as error:
+            return {"outcome": "refused", "detail": str(error)}
+        except lora_graph.VerificationError as error:
+            return {"outcome": "wrong", "detail": str(error)}
+        except Exception:
+            return {"outcome": "crashed", "detail": traceback.format_exc(limit=-4)}
     sizes = [sum(weight.size for weight in shard.weights) for shard in manifest.shards]
     base = [p for name, p in model.named_parameters() if "lora_" not in name]
     share = max(sizes) / min(sum(sizes), sum(p.nbytes for p in base))
     reruns = [note.partition(" in a way")[0] for note in manifest.notes if "reruns" in note]
     return {
         "outcome": "split" if share <= SPLIT_SHARE else "replicated",
-        "share": share,
+        "share": round(share, 3),
         "collectives": len(manifest.collectives),
         "cached": manifest.decoder.cached,
         "detail": "".join(reruns),
     }
 
 
-def _start_worker():
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity_error()
-    torch.set_num_threads(1)
-    gc.freeze()  # or each collection walks all of torch
-
-
-def _report(model_type, rank_counts):
-    result = {"type": model_type} | try_type(model_type, rank_counts)
-    print(json.dumps(result), flush=True)
+def try_type(model_type, with_int8):
+    try:
+        model = adapted_model(model_type)
+    except Exception as error:
+        return {"outcome": "left out", "detail": summary(error)}
+    result = export(model, 2, "fp32")
+    if with_int8 and result["outcome"] in VERIFIED:
+        int8 = export(model, 3, "int8")
+        result["int8"] = "verified" if int8["outcome"] in VERIFIED else f"failed: {int8['detail']}"
     return result
 
 
-def table(results):
-    counts = Counter(result["outcome"] for result in results)
+def counts(results):
+    outcomes = Counter(result["outcome"] for result in results)
+    rows = {title: outcomes[outcome] for outcome, title in OUTCOMES.items()}
+    rows["Of the verified: generate with a cache"] = sum(x.get("cached", False) for x in results)
+    rows["Of the verified: also verified in int8"] = sum(
+        x.get("int8") == "verified" for x in results
+    )
     lines = [f"With transformers {transformers.__version__}, of {len(results)} model types:", ""]
-    lines += ["| Outcome | Types |", "|---|---|"]
-    lines += [f"| {title} | {counts[outcome]} |" for outcome, title in OUTCOMES.items()]
-    for outcome, title in OUTCOMES.items():
-        rows = [result for result in results if result["outcome"] == outcome]
-        if not rows:
+    return [*lines, *_table(["Outcome", "Types"], rows.items())]
+
+
+def exceptions(results):
+    types = defaultdict(list)
+    for result in results:
+        name, outcome = f"`{result['type']}`", result["outcome"]
+        if outcome not in VERIFIED:
+            types[f"{outcome.capitalize()}: {_first_sentence(result['detail'])}"].append(name)
             continue
-        lines += ["", f"### {title}", ""]
-        if outcome in ("split", "replicated"):
-            lines += [
-                "| Type | Largest rank's share | Collectives | Decoding |",
-                "|---|---|---|---|",
-            ]
-            for row in rows:
-                decoding = "cached" if row["cached"] else f"reruns: {row['detail']}"
-                lines.append(
-                    f"| `{row['type']}` | {row['share']:.0%} | {row['collectives']} | {decoding} |"
-                )
+        if outcome == "replicated":
+            types[f"A rank holds over {SPLIT_SHARE:.0%} of the weights"].append(name)
+        if not result["cached"]:
+            types["Each step reruns the sequence"].append(name)
+        if result["int8"] != "verified":
+            types["int8 fails verification, so it is not exported"].append(name)
+    rows = [(", ".join(names), reason) for reason, names in sorted(types.items())]
+    return _table(["Types", "Exception"], rows)
+
+
+def full_table(results):
+    rows = []
+    for result in results:
+        name, detail = f"`{result['type']}`", _first_sentence(result["detail"])
+        if result["outcome"] in VERIFIED:
+            decoding = "cached" if result["cached"] else f"reruns: {detail}"
+            int8 = _first_sentence(result["int8"])
+            rows.append(
+                (name, "verified", f"{result['share']:.0%}", result["collectives"], decoding, int8)
+            )
         else:
-            lines += ["| Type | Reason |", "|---|---|"]
-            lines += [f"| `{row['type']}` | {_first_sentence(row['detail'])} |" for row in rows]
-    return "\n".join(lines)
+            rows.append((name, f"{result['outcome']}: {detail}", "", "", "", ""))
+    return _table(["Type", "fp32", "Largest rank's share", "Collectives", "Decoding", "int8"], rows)
+
+
+def _table(titles, rows):
+    return [f"| {' | '.join(map(str, row))} |" for row in (titles, ["---"] * len(titles), *rows)]
 
 
 def _first_sentence(text):
@@ -194,19 +220,38 @@ def _first_sentence(text):
     return re.split(r"(?<=\.) (?=[A-Z])", text)[0].replace("|", "\\|")[:240]
 
 
+def _rewrite(page, lines):
+    marker = "<!-- benchmarks/sweep.py writes what follows -->"
+    page.write_text("\n".join([page.read_text().partition(marker)[0] + marker, "", *lines, ""]))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("types", nargs="*")
-    parser.add_argument("--ranks", type=int, nargs="+", default=[2, 3])
-    parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--resume", action="store_true")
+    parser.add_argument("--fp32-only", action="store_true", help="and keep no result")
     options = parser.parse_args()
-    types = options.types or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-    with ProcessPoolExecutor(options.jobs, initializer=_start_worker) as pool:
-        results = list(pool.map(partial(_report, rank_counts=options.ranks), types))
-    if not options.types:
-        marker = "<!-- benchmarks/sweep.py writes what follows -->"
-        PAGE.write_text(f"{PAGE.read_text().partition(marker)[0]}{marker}\n\n{table(results)}\n")
-    sys.exit(any(result["outcome"] in ("wrong", "crashed") for result in results))
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    torch.set_num_threads(1)
+    gc.freeze()  # or each collection walks all of torch
+
+    every = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    RESULTS.parent.mkdir(exist_ok=True)
+    RESULTS.touch()
+    results = {x["type"]: x for x in map(json.loads, RESULTS.read_text().splitlines())}
+    asked = [name for name in options.types or every if not (options.resume and name in results)]
+    for name in asked:
+        results[name] = {"type": name} | try_type(name, not options.fp32_only)
+        print(json.dumps(results[name]), flush=True)
+        if not options.fp32_only:
+            with RESULTS.open("a") as file:
+                print(json.dumps(results[name]), file=file)
+    if results.keys() >= set(every) and not options.fp32_only:
+        rows = [results[name] for name in every]
+        _rewrite(ROOT / "docs/models.md", [*counts(rows), "", *exceptions(rows)])
+        _rewrite(ROOT / "docs/model-types.md", full_table(rows))
+    sys.exit(any(results[name]["outcome"] in ("wrong", "crashed") for name in asked))
 
 
 if __name__ == "__main__":

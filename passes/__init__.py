@@ -16,7 +16,9 @@ from lora_graph.passes.fold_constants import fold_constants
 from lora_graph.passes.fuse import fuse
 from lora_graph.passes.fuse_attention import fuse_attention
 from lora_graph.passes.insert_collectives import insert_collectives
+from lora_graph.passes.match_alibi import match_alibi
 from lora_graph.passes.match_attention import match_attention
+from lora_graph.passes.match_convolution import match_convolution
 from lora_graph.passes.match_gelu import match_gelu
 from lora_graph.passes.match_lora import match_lora
 from lora_graph.passes.match_norms import match_norms
@@ -56,10 +58,12 @@ PASSES: tuple[Pass, ...] = (
     simplify,
     match_lora,
     fold_adapters,
+    match_convolution,
     fold_constants,  # after the adapters, whose factors it would multiply out whole
     match_norms,
     match_gelu,
     match_rotary,
+    match_alibi,
     match_attention,
     simplify,  # again, for the moves that the matches leave
     bound_inputs,

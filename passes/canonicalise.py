@@ -3,8 +3,10 @@
     view, flatten, unsqueeze...    ->  reshape
     transpose, t, movedim...       ->  permute
     split, chunk, unbind, select   ->  slice
-    stack, slice_scatter           ->  cat
+    stack, a scatter into a slice  ->  cat
+    repeat, repeat_interleave      ->  expand
     addmm, or matmul by a weight   ->  linear
+    bmm by a stack of weights      ->  expert_linear
     dropout, clone, a cast to the same dtype, an assertion  ->  nothing
 
 Expects a traced program. Leaves each parallel layer's hint in its product's `meta.HINT`.
@@ -53,6 +55,12 @@ _PERMUTES = {
     aten.permute,
 }
 _SPLITS = {aten.split, aten.split_with_sizes, aten.chunk, aten.unbind}
+_SYNONYMS = {
+    aten.multiply.Tensor: aten.mul.Tensor,
+    aten.divide.Tensor: aten.div.Tensor,
+    aten.true_divide.Tensor: aten.div.Tensor,
+    aten.subtract.Tensor: aten.sub.Tensor,
+}
 
 
 def canonicalise(program: fx.GraphModule) -> fx.GraphModule:
@@ -86,6 +94,8 @@ def _respell(build: Builder, node: fx.Node) -> Any:
     if node.target is ops.hint:
         x.meta[meta.HINT] = rest[0]
         return x
+    if node.target in _SYNONYMS:
+        return build.call(_SYNONYMS[node.target], x, *rest, **node.kwargs)
     if op in _CASTS:
         return build.cast(x, dtype_of(node))
     if op is aten.copy:
@@ -96,6 +106,12 @@ def _respell(build: Builder, node: fx.Node) -> Any:
         return build.permute(x, _permutation(node))
     if op in (aten.expand, aten.expand_as):
         return _expand(build, x, shape_of(node))
+    if op is operator.getitem and packet(x) is aten.tensor_split:
+        return (
+            args(x)[0]
+            if shape_of(node) == shape_of(args(x)[0])
+            else _piece(build, node, x, rest[0])
+        )
     if op is operator.getitem and packet(x) in _SPLITS:
         return _piece(build, node, x, rest[0])
     return _respell_indexing(build, node)
@@ -137,6 +153,13 @@ def _respell_indexing(build: Builder, node: fx.Node) -> fx.Node | None:
                 start, stop, _ = slice(start, stop).indices(shape[dim])
                 head, tail = build.slice(x, dim, 0, start), build.slice(x, dim, stop, shape[dim])
                 return build.cat([head, build.cast(part, dtype_of(x)), tail], dim)
+        case aten.select_scatter.default, x, part, dim, int(index) if _static(shape[dim]):
+            dim, index = dim % len(shape), index % shape[dim]
+            one = _reshape(
+                build, build.cast(part, dtype_of(x)), (*shape[:dim], 1, *shape[dim + 1 :])
+            )
+            head, tail = build.slice(x, dim, 0, index), build.slice(x, dim, index + 1, shape[dim])
+            return one and build.cat([head, one, tail], dim)
         case aten.index_put.default, x, [mask], fill, False if mask and shape_of(fill) == ():
             if dtype_of(mask) == torch.bool and shape_of(mask) == shape:
                 return build.call(aten.where.self, mask, build.cast(fill, dtype_of(x)), x)
@@ -146,6 +169,8 @@ def _respell_indexing(build: Builder, node: fx.Node) -> fx.Node | None:
             return build.call(
                 aten.add.Tensor, x, build.call(aten.mul.Tensor, y, node.kwargs["alpha"])
             )
+        case aten.repeat.default, x, times if all(map(is_buildable, shape)):
+            return _repeat(build, x, times, shape)
         case aten.mul.Tensor | aten.div.Tensor, x, 1 if dtype_of(x) == dtype_of(node):
             return x
     return None
@@ -158,11 +183,31 @@ def _as_linear(build: Builder, node: fx.Node, constants: set[fx.Node]) -> fx.Nod
                 return None
         case aten.matmul.default | aten.mm.default, x, weight if x not in constants:
             bias = None
+        case aten.matmul.default, weight, x if len(shape_of(weight)) == 2 < len(shape_of(x)):
+            if x in constants:
+                return None
+            swap = [*range(len(shape_of(x)))]
+            swap[-2:] = swap[:-3:-1]  # W x = (xᵀ Wᵀ)ᵀ
+            return build.permute(
+                build.call(aten.linear.default, build.permute(x, swap), weight), swap
+            )
+        case aten.bmm.default, x, weight if weight in constants and x not in constants:
+            return _as_experts(build, x, weight)
         case _:
             return None
     if weight not in constants or len(shape_of(weight)) != 2:
         return None
     return build.call(aten.linear.default, x, build.permute(weight, (1, 0)), bias)
+
+
+def _as_experts(build: Builder, x: fx.Node, weight: fx.Node) -> fx.Node | None:
+    """[experts, tokens, in] @ [experts, in, out], where each token chooses every expert."""
+    experts, tokens, _ = shape_of(x)
+    if not is_buildable(tokens) or dtype_of(x) != torch.float32:
+        return None
+    every = _expand(build, build.call(aten.arange.default, experts), (tokens, experts))
+    operands = build.permute(x, (1, 0, 2)), build.permute(weight, (0, 2, 1)), every
+    return build.permute(build.call(ops.expert_linear, *operands), (1, 0, 2))
 
 
 def _is_random(node: fx.Node) -> bool:
@@ -172,6 +217,19 @@ def _is_random(node: fx.Node) -> bool:
 
 def _static(*sizes: Any) -> bool:
     return all(isinstance(size, int) for size in sizes)
+
+
+def _repeat(build: Builder, x: fx.Node, times: Any, shape: tuple[Any, ...]) -> fx.Node | None:
+    """Each axis that repeats gets a new one before it, to expand and then merge."""
+    before, after = [], []
+    for size, count in zip(
+        (1,) * (len(shape) - len(shape_of(x))) + shape_of(x), times, strict=True
+    ):
+        count = dim_of(count.meta["val"]) if isinstance(count, fx.Node) else count
+        before += [1, size] if 1 not in (size, count) else [size]
+        after += [count, size] if 1 not in (size, count) else [count * size]
+    spread = _expand(build, build.reshape(x, before), tuple(after))
+    return spread and build.reshape(spread, shape)
 
 
 def _reshape(build: Builder, x: fx.Node, shape: tuple[Any, ...]) -> fx.Node | None:

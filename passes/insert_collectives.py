@@ -57,7 +57,7 @@ def _make_whole(build: Builder, x: fx.Node) -> fx.Node:
 
 
 def _summed_module(x: fx.Node) -> str:
-    while x.target is aten.reshape.default:
+    while x.target in (aten.reshape.default, aten.permute.default):
         x = x.all_input_nodes[0]
     return x.meta[meta.MODULE]
 

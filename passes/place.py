@@ -124,7 +124,7 @@ def _stays_partial(node: fx.Node) -> list[fx.Node]:
             return [x] if shape_of(x) == shape_of(node) and not recipe_of(gate) else []
         case aten.sum.dim_IntList, x, *_ if is_open(x):
             return [x]
-        case aten.reshape.default, x, _ if is_open(x):
+        case aten.reshape.default | aten.permute.default, x, _ if is_open(x):
             return [x]
     return []
 

@@ -9,6 +9,7 @@ import torch
 from onnx import helper
 from torch import fx
 
+from lora_graph.export.lowering import recurrences  # noqa: F401  (they register)
 from lora_graph.export.lowering.emitter import MICROSOFT, Emitter, ints, lowering, onnx_dtype
 from lora_graph.graph import ops
 from lora_graph.graph.program import args, dtype_of, shape_of
@@ -105,14 +106,13 @@ def attention(node: fx.Node, emit: Emitter) -> str | None:
 
 @lowering(ops.cached_attention)
 def cached_attention(node: fx.Node, emit: Emitter) -> list[str]:
-    *tensors, new_lengths, last_positions, longest, cos, sin, sinks, scale, softcap, window = args(
-        node
-    )
+    *tensors, new_lengths, last_positions, longest, cos, sin, sinks = args(node)[:11]
+    scale, softcap, window, bias = args(node)[11:]
     _, kv_heads, _, size = shape_of(tensors[3])
     return emit.op_with_outputs(
         3,
         "GroupQueryAttention",
-        *(*tensors, last_positions, longest, cos, sin, None, None, sinks, *[None] * 4, new_lengths),
+        *(*tensors, last_positions, longest, cos, sin, None, bias, sinks, *[None] * 4, new_lengths),
         domain=MICROSOFT,
         num_heads=node.meta["val"][0].shape[2] // size,
         kv_num_heads=kv_heads,
@@ -121,6 +121,12 @@ def cached_attention(node: fx.Node, emit: Emitter) -> list[str]:
         softcap=float(softcap),
         local_window_size=window or -1,
     )
+
+
+@lowering(ops.key_positions)
+def key_positions(node: fx.Node, emit: Emitter) -> str:
+    count = emit.op("Cast", node.args[0], to=onnx.TensorProto.INT64)
+    return emit.op("Range", np.int64(0), count, np.int64(1))
 
 
 @lowering(ops.by_position)

@@ -1,6 +1,7 @@
 """Runs a program in torch, whole or split."""
 
 from collections.abc import Generator
+from functools import cache
 from typing import Any
 
 import torch
@@ -27,6 +28,21 @@ def execute(program: fx.GraphModule, **tensors: Tensor) -> dict[str, Tensor]:
     with torch.no_grad():
         results = Ranks(rank_programs(program))(*given)
     return dict(zip(facts(program).outputs, results, strict=False))
+
+
+def evaluate(node: fx.Node, sizes: dict[Any, int]) -> Any:
+    """The value of one node, where the program's inputs are zeros of these sizes."""
+
+    @cache
+    def value(x: fx.Node) -> Any:
+        if x.op == "placeholder":
+            return torch.zeros([sizes.get(size, size) for size in shape_of(x)], dtype=dtype_of(x))
+        if x.target is torch.ops.aten.sym_size.int:
+            return sizes[shape_of(args(x)[0])[args(x)[1]]]
+        arguments, named = fx.map_arg((x.args, x.kwargs), value)
+        return x.target(*arguments, **named)  # type: ignore[operator]
+
+    return value(node)
 
 
 def difference(actual: Tensor, expected: Tensor) -> str | None:

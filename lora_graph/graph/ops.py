@@ -59,21 +59,21 @@ def positions(ids: Tensor) -> Tensor:
     return torch.arange(ids.shape[1]).repeat(ids.shape[0], 1)
 
 
-def _hidden(queries: Tensor, keys: Tensor, window: int) -> Tensor:
+def hidden(queries: Tensor, keys: Tensor, window: int) -> Tensor:
     """Where the query at each position may not see the key at each position."""
     distance = queries.unsqueeze(-1) - keys
     return (distance < 0) | (distance >= window) if window else distance < 0
 
 
-def _additive(hidden: Tensor) -> Tensor:
-    return torch.where(hidden, torch.finfo(torch.float32).min, 0.0)
+def _additive(unseen: Tensor) -> Tensor:
+    return torch.where(unseen, torch.finfo(torch.float32).min, 0.0)
 
 
 @define(lambda like, window: like.new_empty(like.shape[0], 1, like.shape[1], like.shape[1]))
 def causal_mask(like: Tensor, window: int) -> Tensor:
     """The additive mask for `like`, [batch, seq]. A token sees the last `window`, or all if 0."""
     places = torch.arange(like.shape[1])
-    return _additive(_hidden(places, places, window)).expand(like.shape[0], 1, -1, -1).clone()
+    return _additive(hidden(places, places, window)).expand(like.shape[0], 1, -1, -1).clone()
 
 
 def _attend(
@@ -123,7 +123,7 @@ def attention(
 ) -> Tensor:
     """`mask` is additive, [batch or 1, heads or 1, queries or 1, keys]; `sinks` is [heads]."""
     if causal:
-        future = _additive(_hidden(torch.arange(q.shape[1]), torch.arange(k.shape[1]), window))
+        future = _additive(hidden(torch.arange(q.shape[1]), torch.arange(k.shape[1]), window))
         mask = future if mask is None else mask + future
     value_size = v.shape[-1] * head_size // k.shape[-1]
     heads = _heads(q, head_size), _heads(k, head_size), _heads(v, value_size)
@@ -153,10 +153,12 @@ def cached_attention(
     scale: float,
     softcap: float,
     window: int,
+    bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Causal attention that first appends each row's new tokens to `keys` and `values`.
 
     Without `k` and `v`, `q` holds all three. `cos` and `sin` are tables by position, for `rotary`.
+    `bias` is added to the scores: [batch or 1, heads or 1, seq, longest].
     """
     heads, size = keys.shape[1], keys.shape[3]
     if k is None or v is None:
@@ -170,11 +172,23 @@ def cached_attention(
     for row, (start, count) in enumerate(zip(starts.tolist(), new_lengths.tolist(), strict=True)):
         keys[row, :, start : start + count] = _heads(k, size)[row, :, :count]
         values[row, :, start : start + count] = _heads(v, size)[row, :, :count]
-    mask = _additive(_hidden(places.unsqueeze(1), torch.arange(keys.shape[2]), window))
+    mask = _additive(hidden(places.unsqueeze(1), torch.arange(keys.shape[2]), window))
+    if bias is not None:
+        mask = mask + F.pad(bias, (0, keys.shape[2] - bias.shape[3]))
     return _attend(_heads(q, size), keys, values, mask, sinks, scale, softcap), keys, values
 
 
-@define(lambda x, *_: x.new_empty(torch.library.get_ctx().new_dynamic_size(), x.shape[2]))
+def _any_size() -> torch.SymInt:
+    return torch.library.get_ctx().new_dynamic_size()
+
+
+@define(lambda longest: longest.new_empty(_any_size(), dtype=torch.int64))
+def key_positions(longest: Tensor) -> Tensor:
+    """The position of each key that a step's longest row holds."""
+    return torch.arange(int(longest))
+
+
+@define(lambda x, *_: x.new_empty(_any_size(), x.shape[2]))
 def by_position(x: Tensor, positions: Tensor, longest: Tensor) -> Tensor:
     """A table with each token's row of `x` at its position, long enough for the padding too."""
     return x.new_zeros(int(longest) + x.shape[1], x.shape[2]).index_put_((positions,), x)

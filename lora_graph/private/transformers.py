@@ -1,5 +1,6 @@
 """Every private name of transformers that we use. Imports nothing of it."""
 
+import inspect
 from typing import Any
 
 
@@ -55,3 +56,11 @@ def apply_gate(experts: Any, gate_up: Any) -> Any:
 
 def apply_post_expert_norm(experts: Any, rows: Any, chosen: Any) -> Any:
     return experts._apply_post_expert_norm(rows, chosen)
+
+
+def kernel_mark(function: Any) -> str | None:
+    """The name of the kernel that may replace a function of a model's file."""
+    if inspect.isfunction(function):  # Without the `kernels` package, only its wrapper knows.
+        names, cells = function.__code__.co_freevars, function.__closure__ or ()
+        return cells[names.index("func_name")].cell_contents if "func_name" in names else None
+    return vars(type(function)).get("kernel_layer_name")

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import fx
 
-from lora_graph.graph import ops
+from lora_graph.graph import ops, recurrent
 from lora_graph.graph.kinds import (
     NORMS,
     REDUCTIONS,
@@ -51,6 +51,17 @@ def elementwise(node: fx.Node, units: Units) -> Labels:
 @sharding_rule(aten.permute.default)
 def permute(node: fx.Node, units: Units) -> Labels:
     return units.labels[args(node)[0]].transpose(args(node)[1])
+
+
+@sharding_rule(aten.view_as_complex.default)
+def pair_up(node: fx.Node, units: Units) -> Labels | None:
+    labels = keeping_whole(node, units, [-1])
+    return None if labels is None else labels[..., 0]
+
+
+@sharding_rule(aten.view_as_real.default)
+def unpair(node: fx.Node, units: Units) -> Labels:
+    return units.labels[args(node)[0]][..., None]
 
 
 @sharding_rule(aten.expand.default)
@@ -154,6 +165,42 @@ def scan(node: fx.Node, units: Units) -> Labels | None:
     return labels
 
 
+@sharding_rule(recurrent.causal_conv)
+def convolution(node: fx.Node, units: Units) -> Labels | None:
+    """Depthwise, its channels are independent."""
+    x, weight, bias = args(node)[:3]
+    labels = units.of(x)
+    if labels is None or labelled_dims(labels) != {2}:
+        return None
+    if shape_of(weight)[:2] != (shape_of(x)[2], 1):
+        return None
+    units.align(node, weight, labels.reshape(-1, 1, 1, 1))
+    units.align(node, bias, labels.ravel())
+    return labels
+
+
+@sharding_rule(recurrent.linear_attention)
+def linear_attention(node: fx.Node, units: Units) -> Labels | None:
+    """A value head stays whole, with its gates, on a rank that has its queries and keys."""
+    q, k, v, decay, beta, key_size, value_size, _ = args(node)
+    if not _split_on_features(units, q, k, v, decay, beta):
+        return None
+    values = _heads(node, units, v, value_size)
+    for gate in filter(None, (decay, beta)):
+        units.join(values, _heads(node, units, gate, shape_of(gate)[2] // len(values)))
+    keys = units.join(_heads(node, units, q, key_size), _heads(node, units, k, key_size))
+    _share_heads(units, values, keys)
+    return values.repeat(value_size).reshape(1, 1, -1)
+
+
+def _share_heads(units: Units, readers: Labels, shared: Labels) -> None:
+    """Consecutive heads of `readers` read one of `shared`."""
+    if len(shared) == len(readers):
+        units.join(readers, shared)
+    else:
+        units.groups.append((readers, shared.repeat(len(readers) // len(shared))))
+
+
 def _split_on_features(units: Units, *operands: Any) -> bool:
     split = (labels for x in operands if (labels := units.of(x)) is not None)
     return all(labelled_dims(labels) <= {labels.ndim - 1} for labels in split)
@@ -182,10 +229,7 @@ def attention(node: fx.Node, units: Units) -> Labels | None:
     value_size = shape_of(v)[2] * size // shape_of(k)[2]
     queries = _heads(node, units, q, size)
     keys = units.join(_heads(node, units, k, size), _heads(node, units, v, value_size))
-    if len(keys) == len(queries):
-        units.join(queries, keys)
-    else:
-        units.groups.append((queries, keys.repeat(len(queries) // len(keys))))
+    _share_heads(units, queries, keys)
     units.align(node, mask, queries.reshape(1, -1, 1, 1))
     units.align(node, sinks, queries)
     return queries.repeat(value_size).reshape(1, 1, -1)

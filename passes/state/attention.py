@@ -9,6 +9,8 @@ from lora_graph.graph import ops
 from lora_graph.graph.builder import Builder
 from lora_graph.graph.program import args, shape_of
 from lora_graph.passes.declining import declined
+from lora_graph.passes.masks import Reading, read_mask
+from lora_graph.passes.state.bias import step_bias
 from lora_graph.passes.state.step import Rewrite, Step, state_rule
 
 aten = torch.ops.aten
@@ -23,13 +25,17 @@ def attention(node: fx.Node, step: Step) -> Rewrite | None:
         return declined(node, "cache", "its mask is not known to hide later tokens")
     if not step.by_token(q, k):
         return declined(node, "cache", "its queries and keys are not one for each token")
-    if mask:
-        return declined(node, "cache", "it has a mask besides the causal one")
-    return partial(_cache, step)
+    reading = mask and read_mask(mask, step.time.batch, step.time.seq)
+    if mask and not reading:
+        return declined(node, "cache", "its mask does not follow from positions and queries")
+    if reading:
+        others = [x for x in node.all_input_nodes if x is not mask]
+        step.reads[node] = [*others, *reading.fixed, *(x for x, _ in reading.by_query)]
+    return partial(_cache, step, reading)
 
 
-def _cache(step: Step, build: Builder) -> fx.Node:
-    q, k, v, _, sinks, size, scale, softcap, _, window = args(build.node)
+def _cache(step: Step, reading: Reading | None, build: Builder) -> fx.Node:
+    q, k, v, mask, sinks, size, scale, softcap, _, window = args(build.node)
     heads = shape_of(k)[2] // size
     value_size = shape_of(v)[2] // heads
     padded = -(-max(size, value_size) // _HEAD_SIZE_STEP) * _HEAD_SIZE_STEP
@@ -37,7 +43,8 @@ def _cache(step: Step, build: Builder) -> fx.Node:
     qkv = [_resize_heads(build, x, old, padded) for x, old in sizes]
     shape = [heads, build.new_axis("capacity"), padded]
     pasts = [step.past(build, name, shape) for name in ("keys", "values")]
-    options = None, None, sinks, scale, softcap, window
+    bias = reading and step_bias(step, build, mask, reading)
+    options = None, None, sinks, scale, softcap, window, bias
     call = build.call(ops.cached_attention, *qkv, *pasts, *step.lengths, *options)
     result = step.carry_in_place(build, call, pasts, "appended")
     return _resize_heads(build, result, padded, value_size)

@@ -46,7 +46,10 @@ class Step:
         self.top = Builder(inputs(program)[-1].next)
         self.ragged = True  # whether the rows of one step may differ in their lengths
         self.refill_at: set[int] = set()
+        # For an op whose rewrite makes some of its inputs anew: the nodes that the rewrite reads.
+        self.reads: dict[fx.Node, list[fx.Node]] = {}
         self._layers: dict[fx.Node, int] = {}
+        self._made: dict[Any, Any] = {}
 
     def by_token(self, *nodes: fx.Node) -> bool:
         """Whether each is [batch, seq, ...fixed sizes]."""
@@ -73,12 +76,37 @@ class Step:
         self.program.graph.output_node().args = ((*outputs(self.program), present),)
 
     def carry_in_place(
-        self, build: Builder, call: fx.Node, pasts: Sequence[fx.Node], kind: meta.StateKind
+        self,
+        build: Builder,
+        call: fx.Node,
+        pasts: Sequence[fx.Node],
+        kind: meta.StateKind = "recurrent",
     ) -> fx.Node:
         """The result of a kernel that gives it and then the presents, which may be the pasts."""
         for index, past in enumerate(pasts, 1):
             self.carry(past, build.call(operator.getitem, call, index), kind, in_place=True)
         return build.call(operator.getitem, call, 0)
+
+    def once(self, key: Any, make: Callable[[], Any]) -> Any:
+        """What `make` gave the first time that `key` was asked for."""
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+    def blank_padding(self, build: Builder, x: fx.Node) -> fx.Node:
+        """`x`, [batch, seq, ...], with zeros after each row's last real token."""
+        shape = (self.time.batch, self.time.seq, *[1] * (len(shape_of(x)) - 2))
+        padding = self.once(shape, lambda: self.top.reshape(self._padding, shape))
+        return build.call(aten.masked_fill.Scalar, x, padding, 0)
+
+    def places_after(self, count: int) -> fx.Node:
+        """[batch, count]: the places that follow each row's last real token."""
+
+        def make() -> fx.Node:
+            steps = self.top.call(aten.arange.default, count)
+            return self.top.call(aten.add.Tensor, self._column(self.new_lengths), steps)
+
+        return self.once(("after", count), make)
 
     @cached_property
     def places(self) -> fx.Node:
@@ -92,7 +120,8 @@ class Step:
     @cached_property
     def positions(self) -> fx.Node:
         """Padding repeats a row's last position, so that it stays inside any table."""
-        positions = self._counting_from(self.past_lengths)
+        places = self.top.call(aten.minimum.default, self.places, self.last_places)
+        positions = self.top.call(aten.add.Tensor, places, self._column(self.past_lengths))
         positions.meta[meta.POSITIONS] = True
         return positions
 
@@ -104,9 +133,9 @@ class Step:
         lengths = self.new_lengths, call(aten.sub.Tensor, totals, 1), call(aten.max.default, totals)
         return tuple(self.top.cast(x, torch.int32) for x in lengths)
 
+    @cached_property
+    def _padding(self) -> fx.Node:
+        return self.top.call(aten.gt.Tensor, self.places, self.last_places)
+
     def _column(self, by_row: fx.Node) -> fx.Node:
         return self.top.reshape(by_row, (self.time.batch, 1))
-
-    def _counting_from(self, starts: fx.Node) -> fx.Node:
-        places = self.top.call(aten.minimum.default, self.places, self.last_places)
-        return self.top.call(aten.add.Tensor, places, self._column(starts))

@@ -8,7 +8,6 @@ import torch
 import transformers
 
 import lora_graph
-from lora_graph import InputError
 from lora_graph.runtime import load
 
 
@@ -141,24 +140,6 @@ def test_generation_never_picks_a_row_that_the_input_table_lacks(tmp_path):
     with load(tmp_path / "bundle", threads=1) as bundle:
         (answer,) = bundle.generate([[5, 6]], max_new_tokens=1)
     assert answer == [tiny.logits(model, [[5, 6]])[0, -1, :128].argmax()]
-
-
-def test_dynamic_rope_is_refused(tmp_path):
-    model = tiny.model(rope_parameters={"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0})
-    with pytest.raises(InputError, match="depends on a tensor's values"):
-        lora_graph.compile(model, out=tmp_path / "bundle")
-
-
-def test_a_convolution_over_time_reruns_the_sequence(tmp_path):
-    model = tiny.adapt(tiny.model("lfm2", layer_types=["conv", "full_attention"]))
-    manifest = lora_graph.compile(model, out=tmp_path / "bundle")
-    assert not manifest.decoder.cached
-    assert "model.layers.0.conv mixes positions" in manifest.notes[-1]
-    expected = model.generate(
-        input_ids=torch.tensor([[5, 9, 7]]), max_new_tokens=5, min_new_tokens=5
-    )
-    with load(tmp_path / "bundle", threads=1) as bundle:
-        assert bundle.generate([[5, 9, 7]], max_new_tokens=5) == expected[:, 3:].tolist()
 
 
 def test_attention_with_a_tensor_that_ours_does_not_take_is_traced_as_written(
