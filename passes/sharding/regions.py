@@ -75,9 +75,10 @@ class Regions:
             return True
         rule = rule_for(node)
         labels = rule(node, self.units) if rule else None
-        if labels is not None:
-            self._label(node, labels)
-        return labels is not None
+        if labels is None or not _fit_each_output(labels, node):
+            return False
+        self._label(node, labels)
+        return True
 
     def _label(self, node: fx.Node, labels: Labels) -> None:
         self.made[node] = labels
@@ -120,6 +121,14 @@ class Regions:
             ):
                 self.kept_whole[node] = "it is too narrow to be worth a gather"
         return len(self.kept_whole) > count
+
+
+def _fit_each_output(labels: Labels, node: fx.Node) -> bool:
+    several = node.meta["val"]
+    return not isinstance(several, list | tuple) or all(
+        x.ndim == labels.ndim and all(x.shape[d] == labels.shape[d] for d in labelled_dims(labels))
+        for x in several
+    )
 
 
 def _has_weights(node: fx.Node) -> bool:

@@ -1,5 +1,6 @@
 """How units pass through each kind of op. An op with no rule gets its inputs whole."""
 
+import operator
 from functools import reduce
 from typing import Any
 
@@ -34,6 +35,12 @@ aten = torch.ops.aten
 def rule_for(node: fx.Node) -> Rule | None:
     rule = RULES.get(node.target) or RULES.get(packet(node))
     return rule or (elementwise if is_pointwise(node) and is_tensor(node) else None)
+
+
+@sharding_rule(operator.getitem)
+def one_of_several(node: fx.Node, units: Units) -> Labels | None:
+    """The labels that a rule gives an op with several outputs hold for each of them."""
+    return units.of(args(node)[0])
 
 
 def elementwise(node: fx.Node, units: Units) -> Labels:
