@@ -1,6 +1,7 @@
 """All that a trace assumed of its dynamic sizes, as plain data for the manifest."""
 
 import sys
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -20,6 +21,7 @@ from lora_graph.private.torch import ValueRanges, bound_sympy
 Branches = set[tuple[Any, int]]
 
 _UNBOUNDED = 1 << 30  # torch's own guards keep sizes within an int32 or int64
+_LONGEST_TABLE = 1 << 18
 # Their branches for size 1 are short cuts to the same result, which verification tries.
 _LIBRARIES = {"transformers", "peft", "lora_graph"}
 # By the names of sympy's and torch's classes.
@@ -80,6 +82,8 @@ def assumed_sizes(exported: ExportedProgram, branches: Branches) -> Sizes:
             continue
         if len(symbols) == 1 and always(held, 2):
             least |= dict.fromkeys(symbols, 2)
+        elif len(symbols) == 1 and (limit := _holds_just_up_to(held, plain, axes)):
+            most |= {symbol: min(limit, most.get(symbol, limit)) for symbol in symbols}
         else:
             conditions[held] = plain
     for size in (dim_of(size) for value in values for size in value.shape):
@@ -90,6 +94,21 @@ def assumed_sizes(exported: ExportedProgram, branches: Branches) -> Sizes:
         max_sizes={axes[symbol]: size for symbol, size in most.items()},
         conditions=[Condition(holds=plain) for plain in conditions.values()],
     )
+
+
+def _holds_just_up_to(held: Any, plain: Any, axes: Mapping[sympy.Symbol, str]) -> int | None:
+    """The greatest size, if a condition says no more than that. A slice of a table leaves one."""
+    (symbol,) = held.free_symbols
+
+    def never_past(size: int) -> bool:
+        return not bound_sympy(held, {symbol: ValueRanges(size + 1, _UNBOUNDED)}).upper
+
+    limit, condition = (
+        bisect_left(range(_LONGEST_TABLE), True, key=never_past),
+        Condition(holds=plain),
+    )
+    fits = (condition.allows({axes[symbol]: size}) for size in range(1, limit + 1))
+    return limit if limit < _LONGEST_TABLE and all(fits) else None
 
 
 def _plain(expression: Any, axes: Mapping[sympy.Symbol, str]) -> Any:

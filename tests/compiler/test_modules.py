@@ -117,7 +117,11 @@ def greedy(model, prompt, count):
 
 @pytest.mark.parametrize(
     ("places", "mixer", "cached"),
-    [(looked_up, None, True), (sliced, None, True), (looked_up, lambda x: x.cumsum(1), False)],
+    [
+        (looked_up, None, True),
+        (sliced, None, True),
+        (looked_up, lambda x: x.cumsum(1) / x.shape[1], False),
+    ],
 )
 def test_a_plain_torch_language_model_generates(places, mixer, cached, tmp_path):
     model = LanguageModel(places, mixer)

@@ -116,7 +116,7 @@ def test_the_scan_splits_with_no_collective_and_carries_its_state(tmp_path):
     # One sum for the embedding, and one for each column-row pair.
     assert [each.kind for each in manifest.collectives] == ["all_reduce"] * 5 + ["all_gather"]
     assert manifest.decoder.cached
-    assert [state.kind for state in manifest.shards[0].states] == ["replaced"] * 2
+    assert [state.kind for state in manifest.shards[0].states] == ["recurrent"] * 2
     prompts = [list(b"a longer prompt, abab abab"), list(b"hi"), [258]]
     with load(out, threads=1) as bundle:
         answers = bundle.generate(prompts, max_new_tokens=20, ignore_eos=True)
