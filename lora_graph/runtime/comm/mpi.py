@@ -55,7 +55,7 @@ class MpiTransport(Transport):
         )
 
         def join() -> None:
-            _wait(start(sent, received))
+            self._wait(start(sent, received))
             combine()
 
         return join, result
@@ -69,26 +69,26 @@ class MpiTransport(Transport):
 
         def join() -> None:
             received = [terms, [part.nbytes] * self.processes, MPI.BYTE]
-            _wait(self._ranks.Ialltoallv([piece, sizes, MPI.BYTE], received))
+            self._wait(self._ranks.Ialltoallv([piece, sizes, MPI.BYTE], received))
             add_up(list(terms), part)
-            _wait(self._ranks.Iallgatherv([part, MPI.BYTE], [result, sizes, MPI.BYTE]))
+            self._wait(self._ranks.Iallgatherv([part, MPI.BYTE], [result, sizes, MPI.BYTE]))
 
         return join, result
 
     def gather(self, piece: np.ndarray, *, patient: bool = False) -> np.ndarray:
         gathered = np.empty((self.processes, *piece.shape), piece.dtype)
-        _wait(self._ranks.Iallgather([piece, MPI.BYTE], [gathered, MPI.BYTE]), patient)
+        self._wait(self._ranks.Iallgather([piece, MPI.BYTE], [gathered, MPI.BYTE]), patient)
         return gathered
 
     def share(self, number: int, source: int = 0) -> int:
         shared = np.array(number, np.int64)
-        _wait(self._ranks.Ibcast([shared, MPI.BYTE], source))
+        self._wait(self._ranks.Ibcast([shared, MPI.BYTE], source))
         return int(shared)
 
     def announce(self, message: bytes, source: int = 0) -> bytes:
         size = self.share(len(message), source)
         shared = bytearray(message if self.process == source else size)
-        _wait(self._ranks.Ibcast(shared, source))
+        self._wait(self._ranks.Ibcast(shared, source))
         return bytes(shared)
 
     @contextmanager
@@ -121,18 +121,19 @@ class MpiTransport(Transport):
         finally:
             self._watch.waiting -= 1
 
+    def _wait(self, request: MPI.Request, patient: bool = False) -> None:
+        """MPI's own wait spins, even on a core that the awaited rank needs, and ignores signals."""
+        nap, pulse = _LONGEST_NAP / 64, self._watch.pulse
+        pulse()
+        while not request.Test():
+            if patient:
+                time.sleep(nap := min(2 * nap, _LONGEST_NAP))
+            else:
+                os.sched_yield()
+            pulse()
+
 
 @lru_cache(maxsize=2)
 def _scratch(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Collectives run one at a time, so they share a buffer that stays in the processor's cache."""
     return np.empty(shape, dtype)
-
-
-def _wait(request: MPI.Request, patient: bool = False) -> None:
-    """MPI's own wait spins, even on a core that the awaited rank needs, and ignores signals."""
-    nap = _LONGEST_NAP / 64
-    while not request.Test():
-        if patient:
-            time.sleep(nap := min(2 * nap, _LONGEST_NAP))
-        else:
-            os.sched_yield()
