@@ -35,6 +35,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=False,
         help="the same bits whatever the batch or speculation, at some cost in speed",
     )
+    drafts = parser.add_argument_group("guessing tokens, for speed")
+    drafts.add_argument(
+        "--draft-examples",
+        metavar="FILE",
+        help="chats like those to come, such as the training set",
+    )
+    drafts.add_argument(
+        "--draft-model", metavar="BUNDLE", help="a smaller model with the same tokens"
+    )
 
 
 def on_every_rank(
@@ -61,4 +70,5 @@ def load_model(args: argparse.Namespace, transport: "Transport", **options: Any)
         if transport.processes > 1 and threads > 1:
             share_threads(threads)
     options |= {"provider": args.provider, "batch_invariant": args.batch_invariant}
+    options |= {"draft_examples": args.draft_examples, "draft_model": args.draft_model}
     return load(args.bundle, args.transport, threads, **options)

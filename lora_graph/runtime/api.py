@@ -14,7 +14,6 @@ from lora_graph.manifest.bundle import TOKENIZER_FILE
 from lora_graph.manifest.graphs import Entry
 from lora_graph.runtime.bundle import Bundle
 from lora_graph.runtime.cache.prefixes import Reuse
-from lora_graph.runtime.engine.drafters import Lookup
 from lora_graph.runtime.engine.engine import Engine
 from lora_graph.runtime.engine.forward import check_batch, forward
 from lora_graph.runtime.engine.options import Options
@@ -206,7 +205,6 @@ class Model:
             stop_tokens=[] if options.ignore_eos else engine.runner.decoder.stop_tokens,
             text=stream,
             adapter=adapter,
-            drafters=[Lookup(ids)] if options.speculate else [],
             reuse=reuse or Reuse(),
             family=family,
         )

@@ -14,6 +14,8 @@ from lora_graph.runtime.bundle import Bundle
 from lora_graph.runtime.cache.kinds import Footprint, rewinds
 from lora_graph.runtime.comm import open_transport
 from lora_graph.runtime.comm.local import Transport
+from lora_graph.runtime.drafting import add_draft_model, add_examples
+from lora_graph.runtime.engine.drafters.costs import StepCosts
 from lora_graph.runtime.engine.engine import Engine
 from lora_graph.runtime.engine.invariance import check_invariance
 from lora_graph.runtime.engine.runner import Runner
@@ -34,6 +36,8 @@ def load(
     kv_cache_mb: int | None = None,
     prefix_cache_mb: int = 0,
     batch_invariant: bool = False,
+    draft_examples: str | os.PathLike[str] | None = None,
+    draft_model: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Open a bundle. Under MPI, every rank makes the same calls and gets the same results.
 
@@ -45,6 +49,8 @@ def load(
     prefix_cache_mb: memory, over all ranks, for reusing the work on prompts that start alike.
     batch_invariant: keep batching and speculation from changing any bit of a token's logits, at
         some cost in speed. Without it, a near tie may fall either way.
+    draft_examples: a file of chats like those to come, whose answers help to guess the model's.
+    draft_model: the bundle of a smaller model with the same tokens, which guesses them too.
     """
     link = open_transport(transport)
     with link.together():
@@ -57,7 +63,9 @@ def load(
         opened = Bundle(bundle)
     manifest = opened.manifest
     threads = threads or link.default_threads()
-    open_ranks = partial(Ranks, transport=link, threads=threads, provider=provider)
+    open_ranks = partial(
+        Ranks, transport=link, threads=threads, provider=provider, takes_turns=bool(draft_model)
+    )
     with link.together():
         _check_ranks(opened, link, transport)
         opened.check(link.held_ranks(manifest.ranks))
@@ -78,6 +86,13 @@ def load(
     with link.together():
         model = Model(opened, runner, engine, open_ranks)
         opened.check_unchanged()
+    if draft_examples is not None:
+        add_examples(model.engine, model.tokenizer, draft_examples)
+    if draft_model is not None:
+        add_draft_model(model.engine, model.tokenizer, draft_model, open_ranks)
+    if draft_examples is not None or draft_model is not None:
+        with link.together():
+            model.engine.scheduler.costs = StepCosts.measured(runner)
     if engine and batch_invariant:
         for adapter in [None, *model.adapters.values()][:2]:
             with link.together():

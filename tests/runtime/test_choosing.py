@@ -7,7 +7,8 @@ import transformers
 
 from lora_graph.runtime import Options
 from lora_graph.runtime.comm.local import Transport
-from lora_graph.runtime.engine.drafters import Lookup, StepCosts
+from lora_graph.runtime.engine.drafters.costs import StepCosts
+from lora_graph.runtime.engine.drafters.lookup import Lookup
 from lora_graph.runtime.engine.sampling import Candidates, Vocabulary
 
 LOGITS = np.random.default_rng(0).normal(size=20).astype(np.float32) * 2
@@ -104,4 +105,4 @@ def test_drafts_grow_while_the_answer_quotes_the_prompt():
 def test_drafts_stop_when_guesses_keep_failing():
     random = np.random.default_rng(0)  # Few distinct tokens, so there is always some match.
     _, lengths = drafted(random.integers(12, size=500).tolist(), random.integers(12, size=300))
-    assert sum(lengths) * COSTS.token < 0.03 * len(lengths)
+    assert sum(lengths) * (COSTS.of(3) - COSTS.of(2)) < 0.03 * len(lengths)

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from lora_graph.manifest.graphs import Decoder
 from lora_graph.runtime import Options
 from lora_graph.runtime.cache.kinds import Footprint
-from lora_graph.runtime.engine.drafters import Lookup, StepCosts
+from lora_graph.runtime.engine.drafters.costs import StepCosts
+from lora_graph.runtime.engine.drafters.lookup import Lookup
 from lora_graph.runtime.engine.request import Request
 from lora_graph.runtime.engine.scheduler import PREFILL_CHUNK, Limits, Scheduler
 

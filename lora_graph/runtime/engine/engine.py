@@ -1,13 +1,15 @@
 """Continuous batching: each turn schedules, runs and chooses. Requests come and go in between."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import cast
 
 import numpy as np
 
 from lora_graph.errors import InputError
 from lora_graph.runtime.cache.prefixes import Prefixes
-from lora_graph.runtime.engine.drafters import StepCosts
+from lora_graph.runtime.engine.drafters import Drafter
+from lora_graph.runtime.engine.drafters.costs import StepCosts
+from lora_graph.runtime.engine.drafters.lookup import Lookup
 from lora_graph.runtime.engine.request import Request
 from lora_graph.runtime.engine.runner import Runner, Step
 from lora_graph.runtime.engine.sampling import Vocabulary
@@ -18,13 +20,23 @@ from lora_graph.runtime.execute.buffers import Arrays
 class Engine:
     def __init__(self, runner: Runner, limits: Limits, prefix_cache: int) -> None:
         manifest, decoder = runner.manifest, runner.decoder
-        self.runner, self.limits, self._decoder = runner, limits, decoder
+        self.runner, self._decoder = runner, decoder
         self.context = decoder.reach(None)  # the model's own limit on a sequence
-        self.longest = min(self.context, limits.longest)  # with the memory budget's
+        # Each makes a drafter for a prompt. The costliest goes last.
+        self.drafters: list[Callable[[list[int]], Drafter]] = [Lookup]
         self.scheduler = Scheduler(limits, StepCosts.assumed(manifest.precision))
         self._vocabulary = Vocabulary.of(manifest, runner.transport)
         self._prefixes = Prefixes(limits.footprint, limits.rewinds, prefix_cache * decoder.cached)
         self._pool = runner.new_pool(0, 0)
+
+    @property
+    def limits(self) -> Limits:
+        return self.scheduler.limits
+
+    @property
+    def longest(self) -> int:
+        """The most tokens in a sequence, by the model's context and by the memory budget."""
+        return min(self.context, self.limits.longest)
 
     @property
     def running(self) -> int:
@@ -69,6 +81,7 @@ class Engine:
     def _place(self) -> None:
         placement, pool = self.scheduler.place(), self._pool
         for row, request in placement.retired:
+            request.drafters = ()
             if not request.error:
                 self._keep(row, request)
         for source, target, length in placement.copies:
@@ -79,6 +92,8 @@ class Engine:
                 pool, *placement.shape, [request.seen for request in staying]
             )
         for row, request in placement.admitted:
+            if request.options.speculate and self._decoder.cached:
+                request.drafters = [*request.drafters, *(x(request.tokens) for x in self.drafters)]
             if not request.scores_prompt:
                 group, anywhere = self._group(request, len(request.tokens)), request.reuse.anywhere
                 request.seen, states = self._prefixes.find(group, request.tokens, anywhere)

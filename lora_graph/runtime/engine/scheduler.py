@@ -8,10 +8,12 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from lora_graph.manifest.graphs import Decoder
 from lora_graph.runtime.cache.kinds import Footprint
-from lora_graph.runtime.engine.drafters import LONGEST_DRAFT, Draft, StepCosts, best_draft
+from lora_graph.runtime.engine.drafters import LONGEST_DRAFT, Draft, best_draft
+from lora_graph.runtime.engine.drafters.costs import StepCosts
 from lora_graph.runtime.engine.request import Request
 from lora_graph.runtime.engine.runner import Row, Step
 
@@ -30,7 +32,7 @@ class Limits:
     rewinds: bool = True
     mixes_adapters: bool = True
 
-    @property
+    @cached_property
     def longest(self) -> int:
         """The most tokens that the budget holds for one request."""
         lengths = range(1, sys.maxsize)

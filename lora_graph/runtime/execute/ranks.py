@@ -37,15 +37,19 @@ class Ranks:
         transport: Transport,
         *,
         staged: bool = False,
+        takes_turns: bool = False,
         **session_options: Any,
     ) -> None:
-        """Ranks in one process run as the bundle's joined graph, unless `staged`."""
+        """Ranks in one process run as the bundle's joined graph, unless `staged`.
+
+        If it `takes_turns` with another model, its threads do not wait actively between runs.
+        """
         manifest = bundle.manifest
         self.transport, self.held = transport, transport.held_ranks(manifest.ranks)
         self.slotted = bool(manifest.kept_adapters)
         self._shared = manifest.shared_inputs(entry) | {x.output for x in entry.collectives}
         joined = entry.joined if len(self.held) > 1 and not staged else None
-        alone = bool(joined) or len(self.held) == len(entry.schedule) == 1
+        alone = not takes_turns and (bool(joined) or len(self.held) == len(entry.schedule) == 1)
 
         def opened(file: Path, key: Callable[[str], str]) -> OpenStage:
             return OpenStage(open_session(file, alone=alone, **session_options), key)

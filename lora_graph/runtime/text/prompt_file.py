@@ -10,12 +10,14 @@ from lora_graph.errors import InputError
 
 MAX_BYTES = 16_000_000
 MAX_PROMPTS = 1000
+_MOST_TURNS = 32  # of a chat whose answers are read, since each brings all the turns before it
 
 Prompt = str | list[dict[str, Any]]  # text, or a chat's messages
 
 
 class _Text(BaseModel):
     prompt: str
+    completion: Any = None
 
 
 class _Chat(BaseModel):
@@ -28,21 +30,41 @@ _FORMS = 'a string, {"prompt": "..."} or {"messages": [...]}'
 
 def read_prompts(path: Path, chat: bool = False) -> list[Prompt]:
     """With `chat`, each text is a user's turn."""
-    text = _read(path)
-    lines = [(n, line.rstrip("\n")) for n, line in enumerate(io.StringIO(text, None), 1)]
-    lines = [(number, line) for number, line in lines if line.strip()]
-    if path.suffix.lower() == ".json":
-        entries = _parse(TypeAdapter(list[_ENTRY]), text, f"{path} must be a list, each item")
-    elif path.suffix.lower() == ".jsonl":
-        reader: TypeAdapter[Any] = TypeAdapter(_ENTRY)
-        entries = [_parse(reader, line, f"Line {n} of {path} must be") for n, line in lines]
-    else:
-        entries = [line for _, line in lines]
+    entries = _entries(path)
     if not 0 < len(entries) <= MAX_PROMPTS:
         raise InputError(
             f"{path} holds {len(entries):,} prompts. Give it 1 to {MAX_PROMPTS:,}, one to a line."
         )
     return [_prompt(entry, chat) for entry in entries]
+
+
+def read_answers(path: Path) -> list[tuple[Prompt, Any]]:
+    """Each assistant's turn after the messages before it, and each completion after its prompt."""
+    answers: list[tuple[Prompt, Any]] = []
+    for entry in _entries(path):
+        if isinstance(entry, _Text) and isinstance(entry.completion, str):
+            answers.append((entry.prompt, entry.completion))
+        for at, turn in enumerate(entry.messages[:_MOST_TURNS] if isinstance(entry, _Chat) else ()):
+            if at and turn.get("role") == "assistant":
+                answers.append((entry.messages[:at], turn))  # type: ignore[union-attr]
+    if not answers:
+        raise InputError(
+            f'{path} holds no answer. Give a .jsonl or .json file of {{"messages": [...]}} with an '
+            'assistant\'s turn, or of {"prompt": "...", "completion": "..."}.'
+        )
+    return answers
+
+
+def _entries(path: Path) -> list[str | _Text | _Chat]:
+    text = _read(path)
+    lines = [(n, line.rstrip("\n")) for n, line in enumerate(io.StringIO(text, None), 1)]
+    lines = [(number, line) for number, line in lines if line.strip()]
+    if path.suffix.lower() == ".json":
+        return _parse(TypeAdapter(list[_ENTRY]), text, f"{path} must be a list, each item")
+    if path.suffix.lower() == ".jsonl":
+        reader: TypeAdapter[Any] = TypeAdapter(_ENTRY)
+        return [_parse(reader, line, f"Line {n} of {path} must be") for n, line in lines]
+    return [line for _, line in lines]
 
 
 def _read(path: Path) -> str:

@@ -49,6 +49,9 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens)
 
+    def vocabulary(self) -> dict[str, int]:
+        return self._tokenizer.get_vocab()
+
     def token_text(self, token: int) -> str:
         """One token's text, with the leading space that decoders drop at the start of a text."""
         alone = self.decode([token], skip_special_tokens=False)

@@ -1,42 +1,14 @@
-"""Guesses at a sequence's next tokens, and how many of them are worth running.
-
-A guess costs only a wider step, since the model's own choice is always the one kept.
-"""
+"""Drafts from the prompt, and from the answer so far."""
 
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
 
-from lora_graph.manifest.bundle import Precision
-
-LONGEST_DRAFT = 15
+from lora_graph.runtime.engine.drafters import LEAST_CHANCE, Draft
 
 # The chance that a guess is right, by the length of the match behind it, before any evidence.
 _PRIOR = (0.0, 0.15, 0.3, 0.45, 0.55, 0.65, 0.7, 0.75, 0.85)
 _PRIOR_WEIGHT = 3.0
 _MEMORY = 0.97  # Old evidence fades, as an answer moves between quoting and composing.
 _LONG_MATCH = len(_PRIOR) - 1
-
-# What one more token adds to a step, as a share of reading the weights.
-_TOKEN_COST: dict[Precision, float] = {"fp32": 0.1, "fp16": 0.1, "int8": 0.14, "int4": 0.3}
-
-
-@dataclass
-class Draft:
-    tokens: list[int] = field(default_factory=list)
-    # For each token, the chance that it and all before it are right.
-    chances: list[float] = field(default_factory=list)
-
-
-class Drafter(Protocol):
-    def draft(self, tokens: list[int], limit: int) -> Draft:
-        """At most `limit` guesses at what follows `tokens`, which only grow from call to call."""
-
-
-def best_draft(drafters: Sequence[Drafter], tokens: list[int], limit: int) -> Draft:
-    drafts = [drafter.draft(tokens, limit) for drafter in drafters]
-    return max(drafts, key=lambda draft: sum(draft.chances), default=Draft())
 
 
 class Lookup:
@@ -58,7 +30,7 @@ class Lookup:
         for ahead in range(limit if self._matched else 0):
             matched = min(self._matched + ahead, _LONG_MATCH)
             chance *= self._hits[matched] / self._tries[matched]
-            if chance < 0.05:
+            if chance < LEAST_CHANCE:
                 break
             # A guess that runs into the end of the text goes on with itself.
             draft.tokens.append(tokens[self._source + ahead % period])
@@ -85,26 +57,6 @@ class Lookup:
                 break
             self._matched, self._source = length, start + length
             end = self._source
-
-
-@dataclass
-class StepCosts:
-    token: float
-
-    @classmethod
-    def assumed(cls, precision: Precision) -> "StepCosts":
-        return cls(_TOKEN_COST[precision])
-
-    def lengths(self, drafts: Sequence[Draft]) -> list[int]:
-        """How much of each draft to run, for the most tokens in the time. All rows pay alike."""
-        rows = len(drafts)
-        tokens, best, best_rate = float(rows), 0, rows / (1 + self.token * rows)
-        for length in range(1, max(len(draft.tokens) for draft in drafts) + 1):
-            tokens += sum(d.chances[length - 1] for d in drafts if len(d.chances) >= length)
-            # With a margin, for the logits of the guesses and for leaving the one-token kernels.
-            if (rate := tokens / (1.1 + self.token * rows * (1 + length))) > best_rate:
-                best, best_rate = length, rate
-        return [min(best, len(draft.tokens)) for draft in drafts]
 
 
 def _letter(token: int) -> str:
