@@ -17,7 +17,7 @@ from lora_graph.weights.bitsandbytes import FourBit
 from lora_graph.weights.lazy import lazy_parameter, recipe_of
 from lora_graph.weights.recipes import Recipe, Values
 
-_DEQUANTISE = "Load it unquantised, or in bitsandbytes' 4-bit form."
+_DEQUANTISE = "Pass its folder, or load it unquantised or in bitsandbytes' 4-bit form."
 
 
 def innermost(model: Any) -> Any:
@@ -111,7 +111,7 @@ def _recipe(path: str, parameter: Any) -> Recipe:
             "the model and pass its folder, or gather and dequantise it first."
         )
     if hasattr(parameter, "SCB"):
-        raise InputError(f"The model's {path} is in bitsandbytes' 8-bit form. {_DEQUANTISE}")
+        raise InputError(f"The model's {path} is in bitsandbytes' 8-bit form. Load it in 4 bits.")
     return recipe_of(parameter)
 
 

@@ -10,6 +10,7 @@ import transformers
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_utils import LoadStateDictConfig
+from transformers.pytorch_utils import Conv1D
 from transformers.utils import ContextManagers, logging
 
 from lora_graph.errors import InputError
@@ -24,8 +25,9 @@ from lora_graph.private.transformers import (
     materialise,
     use_eager_kernels,
 )
-from lora_graph.weights.bitsandbytes import join_four_bit, require_bitsandbytes
+from lora_graph.weights.bitsandbytes import require_bitsandbytes
 from lora_graph.weights.checkpoint import stored_tensors
+from lora_graph.weights.dequantise import dequantised, unused_tensors
 from lora_graph.weights.lazy import Lazy, fill_meta_parameters
 from lora_graph.weights.read import read
 
@@ -34,6 +36,8 @@ def load_pretrained(
     saved: Saved, options: dict[str, Any], keys: Collection[str]
 ) -> tuple[Any, list[str]]:
     """As the class that an adapter with these options and keys was trained on, with any notes."""
+    if saved.scheme and saved.scheme.method == "bitsandbytes":
+        require_bitsandbytes(saved.folder.name)
     with quietly():
         config = _read_config(saved.folder, saved.settings)
         cls = tasks.choose_class(config, options, keys)
@@ -54,8 +58,6 @@ def _read_config(folder: Folder, settings: dict[str, Any]) -> Any:
         raise InputError(
             f"{folder} {cause}. Load the model yourself, and pass it to lora_graph.compile."
         )
-    if settings.get("quantization_config"):
-        require_bitsandbytes(folder.name)
     if model_type == "mistral" and "layer_types" in settings:  # as AutoConfig reads it
         model_type = "ministral"
     cls = transformers.CONFIG_MAPPING[model_type]
@@ -69,7 +71,6 @@ def _load(cls: Any, config: Any, saved: Saved, keys: Collection[str]) -> tuple[A
     """The steps of from_pretrained, but a weight that the files lack stays missing."""
     folder = saved.folder
     tensors = stored_tensors(map(folder.fetch, saved.weight_files))
-    state = {key: Lazy(recipe) for key, recipe in join_four_bit(tensors).items()}
     config.dtype = torch.float32
     use_eager_kernels(config)
     with (
@@ -77,6 +78,9 @@ def _load(cls: Any, config: Any, saved: Saved, keys: Collection[str]) -> tuple[A
         ContextManagers(cls.get_init_context(torch.float32, False, False, None, config)),
     ):
         model = cls(config)
+    turned = [path for path, layer in model.named_modules() if isinstance(layer, Conv1D)]
+    plain = dequantised(tensors, saved.scheme, folder.name, turned)
+    state = {key: Lazy(recipe) for key, recipe in plain.items()}
     loading = LoadStateDictConfig(
         dtype=torch.float32, weight_mapping=get_model_conversion_mapping(model)
     )
@@ -93,9 +97,16 @@ def _load(cls: Any, config: Any, saved: Saved, keys: Collection[str]) -> tuple[A
     parts = tuple(
         f"{path}." for path, m in model.named_modules() if isinstance(m, torch.nn.ModuleList)
     )
-    unused = sorted(key for key in report.unexpected_keys if key.startswith(parts))
-    note = f"{folder} holds {some(unused)}, which its config.json leaves unused."
-    return model.eval(), [note] if unused else []
+    spare = sorted(key for key in report.unexpected_keys if key.startswith(parts))
+    notes = []
+    if unused := unused_tensors(spare, tensors, folder.name):
+        notes.append(f"{folder} holds {some(unused)}, which its config.json leaves unused.")
+    if saved.scheme and saved.scheme.rounds_activations:
+        notes.append(
+            f"{folder} is made for kernels that also round activations. The bundle has its "
+            "weights, and rounds activations only as --precision says."
+        )
+    return model.eval(), notes
 
 
 def _complete(model: Any, report: Any, adapter_has_pooler: bool) -> None:

@@ -11,11 +11,13 @@ from lora_graph.models.folders import Folder, find_folder
 from lora_graph.models.sentence import Pipeline, read_pipeline
 from lora_graph.models.text import TEXT_FILES
 from lora_graph.phrases import some
+from lora_graph.weights.scheme import Scheme, read_scheme, unreadable
 
 MODEL_CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 _MODEL_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_QUANTISER_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 
 Name = str | os.PathLike[str]
 
@@ -27,6 +29,7 @@ class Saved:
     weight_files: list[str]
     pin: Future[Pin]
     pipeline: Pipeline | None = None
+    scheme: Scheme | None = None
 
     @property
     def base(self) -> str | None:
@@ -51,12 +54,14 @@ def find_model(name: Name) -> Saved:
             f"{folder} is not a model: it has no {MODEL_CONFIG}. Name a folder that "
             "save_pretrained wrote, or a hub id."
         )
-    _check_quantisation(folder, settings)
+    scheme = read_scheme(settings, folder.name)
+    if not scheme and (apart := folder.files.intersection(_QUANTISER_FILES)):
+        raise unreadable(folder.name, f"settings in {min(apart)}, and none in {MODEL_CONFIG}")
     files = folder.weight_files(*weights)
     inside = folder.path.relative_to(top.path)
     pinned = [str(inside / file) for file in (MODEL_CONFIG, *TEXT_FILES, *files)]
     pinned += pipeline.files if pipeline else []
-    return Saved(folder, settings, files, top.pin(pinned), pipeline)
+    return Saved(folder, settings, files, top.pin(pinned), pipeline, scheme)
 
 
 def _weight_names(folder: Folder, settings: dict[str, Any]) -> tuple[str, ...]:
@@ -109,18 +114,3 @@ def _nested_adapters(folder: Folder) -> list[Folder]:
 def is_four_bit(settings: dict[str, Any]) -> bool:
     quantisation = settings.get("quantization_config")
     return isinstance(quantisation, dict) and bool(quantisation.get("load_in_4bit"))
-
-
-def _check_quantisation(folder: Folder, settings: dict[str, Any]) -> None:
-    for part in (settings, settings.get("text_config")):
-        if (
-            isinstance(part, dict)
-            and (how := part.get("quantization_config"))
-            and not is_four_bit(part)
-        ):
-            method = how.get("quant_method", "bitsandbytes") if isinstance(how, dict) else how
-            raise InputError(
-                f"{folder} is quantised with {str(method).upper()}, and of quantised checkpoints "
-                "lora-graph reads only bitsandbytes' 4-bit ones. Name the unquantised model with "
-                "--model, and choose a smaller bundle with --precision."
-            )

@@ -21,8 +21,8 @@ from lora_graph.private.peft import (
     note_missing_version,
     trained_biases,
 )
-from lora_graph.weights.bitsandbytes import FourBit
 from lora_graph.weights.decomposed import Method, removal
+from lora_graph.weights.dequantise import is_dequantised
 from lora_graph.weights.lazy import Lazy, Missing, fill_meta_parameters, replace_parameters
 from lora_graph.weights.recipes import Folded, Recipe
 
@@ -150,7 +150,7 @@ def _leave_residuals(model: nn.Module, method: Method, adapter: str) -> None:
     for path, layer in model.named_modules():
         if not isinstance(layer, lora.LoraLayer) or isinstance(layer, lora.Embedding):
             continue
-        if not isinstance(layer, lora.Linear) or isinstance(layer.weight.recipe, FourBit):
+        if not isinstance(layer, lora.Linear) or is_dequantised(layer.weight.recipe):
             raise InputError(
                 f"{adapter} takes a {method} residual of {path}, which can be repeated only for "
                 f"an unquantised linear layer. {peft_options.MERGE}"

@@ -181,11 +181,27 @@ def hub(tmp_path, monkeypatch):
     return Hub
 
 
-@pytest.mark.parametrize("method", ["gptq", "awq", "fp8", "bitsandbytes"])
-def test_quantised_base_is_refused_before_a_weight_is_fetched(method, hub):
-    tiny.save(tiny.model(), hub.served)
-    edit_json(hub.served / "config.json", quantization_config={"quant_method": method})
-    with pytest.raises(InputError, match=f"{method.upper()}.*Name the unquantised model"):
+COMPRESSED = {"quant_method": "compressed-tensors", "config_groups": {"all": {"weights": {"a": 1}}}}
+
+
+@pytest.mark.parametrize(
+    ("how", "named"),
+    [
+        ({"quant_method": "hqq"}, "HQQ"),
+        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "8 bits"),
+        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin"),
+        ({"quant_method": "awq", "version": "GEMV"}, "gemv"),
+        ({"quant_method": "fp8", "weight_block_size": "wide"}, "not valid"),
+        (COMPRESSED | {"format": "marlin-24"}, "marlin-24"),
+        (COMPRESSED | {"format": "int-quantized", "transform_config": {"u": 1}}, "transforms"),
+        (None, "hf_quant_config.json"),
+    ],
+)
+def test_other_quantised_bases_are_refused_before_a_weight_is_fetched(how, named, hub):
+    tiny.save(tiny.model(num_hidden_layers=1), hub.served)
+    (hub.served / "hf_quant_config.json").write_text("{}")
+    edit_json(hub.served / "config.json", quantization_config=how)
+    with pytest.raises(InputError, match=f"{named}.*Name the unquantised model"):
         open_source("owner/model")
     assert hub.fetched == [("config.json", None)]
 
