@@ -19,6 +19,7 @@ from lora_graph.private.torch import ValueRanges, bound_sympy
 
 # What held at each branch on a size, and the least size to which that applies.
 Branches = set[tuple[Any, int]]
+Spans = dict[sympy.Symbol, Any]
 
 _UNBOUNDED = 1 << 30  # torch's own guards keep sizes within an int32 or int64
 _LONGEST_TABLE = 1 << 18
@@ -63,9 +64,8 @@ def assumed_sizes(exported: ExportedProgram, branches: Branches) -> Sizes:
     least = {s: int(bounds.lower) for s, bounds in ranges.items() if bounds.lower > 2}
     most = {s: int(bounds.upper) for s, bounds in ranges.items() if bounds.upper < _UNBOUNDED}
 
-    def always(held: Any, floor: int) -> bool:
-        spans = {s: ValueRanges(least.get(s, floor), most.get(s, _UNBOUNDED)) for s in axes}
-        return bool(bound_sympy(held, spans).lower)
+    def spans(floor: int) -> Spans:
+        return {s: ValueRanges(least.get(s, floor), most.get(s, _UNBOUNDED)) for s in axes}
 
     # Ops ask whether sizes differ to choose between a view and a copy. Where the model's own code
     # asks, that is among the branches.
@@ -78,12 +78,12 @@ def assumed_sizes(exported: ExportedProgram, branches: Branches) -> Sizes:
         if not symbols or not symbols <= axes.keys():
             continue  # settled by now, or about a tensor's values
         plain = _plain(held, axes)
-        if always(held, floor):
+        if _always(held, spans(floor)):
             continue
-        if len(symbols) == 1 and always(held, 2):
+        if len(symbols) == 1 and _always(held, spans(2)):
             least |= dict.fromkeys(symbols, 2)
-        elif len(symbols) == 1 and (limit := _holds_just_up_to(held, plain, axes)):
-            most |= {symbol: min(limit, most.get(symbol, limit)) for symbol in symbols}
+        elif len(symbols) == 1 and (cap := _cap(held, spans(floor))):
+            most |= dict.fromkeys(symbols, cap)
         else:
             conditions[held] = plain
     for size in (dim_of(size) for value in values for size in value.shape):
@@ -96,19 +96,29 @@ def assumed_sizes(exported: ExportedProgram, branches: Branches) -> Sizes:
     )
 
 
-def _holds_just_up_to(held: Any, plain: Any, axes: Mapping[sympy.Symbol, str]) -> int | None:
-    """The greatest size, if a condition says no more than that. A slice of a table leaves one."""
+def _always(held: Any, spans: Spans) -> bool:
+    def settled(extreme: Any) -> Any:
+        """The argument of a min or max that wins at every size, if one does."""
+        sign = 1 if type(extreme).__name__ == "Min" else -1
+        for winner in extreme.args:
+            if all(bound_sympy(sign * (x - winner), spans).lower >= 0 for x in extreme.args):
+                return winner
+        return extreme
+
+    simpler = held.replace(lambda part: type(part).__name__ in ("Min", "Max"), settled)
+    return bool(bound_sympy(simpler, spans).lower)
+
+
+def _cap(held: Any, spans: Spans) -> int | None:
+    """The size up to which a condition on one axis holds, if it holds at none beyond."""
     (symbol,) = held.free_symbols
-
-    def never_past(size: int) -> bool:
-        return not bound_sympy(held, {symbol: ValueRanges(size + 1, _UNBOUNDED)}).upper
-
-    limit, condition = (
-        bisect_left(range(_LONGEST_TABLE), True, key=never_past),
-        Condition(holds=plain),
-    )
-    fits = (condition.allows({axes[symbol]: size}) for size in range(1, limit + 1))
-    return limit if limit < _LONGEST_TABLE and all(fits) else None
+    low, high = int(spans[symbol].lower), int(spans[symbol].upper)
+    sizes = range(low, high + 1)
+    count = bisect_left(sizes, True, key=lambda n: not _always(held, {symbol: ValueRanges(low, n)}))
+    if not 0 < count < len(sizes):
+        return None
+    beyond = {symbol: ValueRanges(sizes[count], high)}
+    return sizes[count - 1] if _always(sympy.Not(held), beyond) else None
 
 
 def _plain(expression: Any, axes: Mapping[sympy.Symbol, str]) -> Any:

@@ -58,6 +58,14 @@ def test_just_the_sizes_of_the_other_path_are_refused(branch):
         assert refused == bool(test(batch, seq)), (batch, seq)
 
 
+def test_conditions_are_put_in_their_simplest_form():
+    def test(batch, seq):
+        return seq != 320 - max(0, 320 - seq) or min(4, 4 * batch * seq) != 4
+
+    sizes = sizes_of(lora_graph.trace(Branching(test), torch.randn(3, 8, 4)))
+    assert sizes == Sizes(max_sizes={"seq": 320})
+
+
 def test_a_bundle_keeps_its_guards(tmp_path):
     model = Branching(BRANCHES["one length"])
     manifest = lora_graph.compile(model, torch.randn(2, 8, 4), out=tmp_path / "bundle")
