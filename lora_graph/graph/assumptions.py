@@ -22,7 +22,6 @@ Branches = set[tuple[Any, int]]
 Spans = dict[sympy.Symbol, Any]
 
 _UNBOUNDED = 1 << 30  # torch's own guards keep sizes within an int32 or int64
-_LONGEST_TABLE = 1 << 18
 # Their branches for size 1 are short cuts to the same result, which verification tries.
 _LIBRARIES = {"transformers", "peft", "lora_graph"}
 # By the names of sympy's and torch's classes.
@@ -67,9 +66,7 @@ def assumed_sizes(exported: ExportedProgram, branches: Branches) -> Sizes:
     def spans(floor: int) -> Spans:
         return {s: ValueRanges(least.get(s, floor), most.get(s, _UNBOUNDED)) for s in axes}
 
-    # Ops ask whether sizes differ to choose between a view and a copy. Where the model's own code
-    # asks, that is among the branches.
-    guards = [guard for guard in env.guards if not isinstance(guard.expr, sympy.Ne)]
+    guards = [guard for guard in env.guards if not _is_about_layout(guard.expr)]
     guards += [check for checks in env.deferred_runtime_asserts.values() for check in checks]
     conditions = {}
     for assumed, floor in sorted({*branches, *((guard.expr, 2) for guard in guards)}, key=str):
@@ -94,6 +91,11 @@ def assumed_sizes(exported: ExportedProgram, branches: Branches) -> Sizes:
         max_sizes={axes[symbol]: size for symbol, size in most.items()},
         conditions=[Condition(holds=plain) for plain in conditions.values()],
     )
+
+
+def _is_about_layout(guard: Any) -> bool:
+    """Ops ask these to choose between a view and a copy. The model's own asking is a branch."""
+    return isinstance(guard, sympy.Ne) or "IsNonOverlappingAndDense" in str(guard)
 
 
 def _always(held: Any, spans: Spans) -> bool:

@@ -82,6 +82,22 @@ def test_fp8_whose_last_blocks_are_short(tmp_path):
     assert_reads(fp8(model, tmp_path, (128, 128), expected), expected)
 
 
+@pytest.mark.parametrize(("method", "shape"), [("fp8", ()), ("fbgemm_fp8", (-1, 1))])
+def test_fp8_with_a_scale_for_each_tensor_or_row(method, shape, tmp_path):
+    model = tiny.model(**ONE)
+
+    def quantise(key, weight):
+        scale = (weight.abs().amax(1).view(shape) if shape else weight.abs().max()) / 448
+        codes = (weight / scale).to(torch.float8_e4m3fn)
+        model.get_parameter(key).data = codes.float() * scale
+        inputs = key.replace("weight", "input_scale")
+        return {key: codes, f"{key}_scale": scale, inputs: torch.ones(())}
+
+    assert (
+        len(assert_reads(rewrite(model, tmp_path, quantise, quant_method=method), model).notes) == 1
+    )
+
+
 def test_mxfp4(tmp_path):
     model = tiny.model("gpt_oss", intermediate_size=96, **ONE)
     expected = copy.deepcopy(model)
@@ -174,6 +190,24 @@ def integer_checkpoint(folder, method, bits, group, shuffled=False):
 )
 def test_gptq_and_awq(method, bits, group, shuffled, tmp_path):
     assert_reads(*integer_checkpoint(tmp_path, method, bits, group, shuffled))
+
+
+def test_gptq_of_layers_that_hold_their_weights_turned(tmp_path):
+    model = tiny.model("gpt2", **ONE)
+
+    def quantise(key, weight):
+        inputs, outputs = weight.shape
+        codes = torch.randint(256, (outputs, inputs), dtype=torch.uint8)
+        model.get_parameter(key).data = (codes.T - 128.0) / 1024
+        parts = {
+            "qweight": codes.view(torch.int32).T,
+            "qzeros": torch.full((1, outputs), 128, dtype=torch.uint8).view(torch.int32),
+            "scales": torch.full((1, outputs), 1 / 1024),
+        }
+        return {key.replace("weight", name): part for name, part in parts.items()}
+
+    how = {"quant_method": "gptq", "checkpoint_format": "gptq_v2", "bits": 8, "group_size": -1}
+    assert_reads(rewrite(model, tmp_path, quantise, **how), model)
 
 
 def assert_exports(folder, dequantised, tmp_path, **options):
