@@ -1,6 +1,7 @@
 """`load`: check a bundle, and open the ranks that this process runs."""
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,8 @@ from lora_graph.runtime.engine.engine import Engine
 from lora_graph.runtime.engine.invariance import check_invariance
 from lora_graph.runtime.engine.runner import Runner
 from lora_graph.runtime.engine.scheduler import Limits
+from lora_graph.runtime.engine.trial import check_steps
+from lora_graph.runtime.execute.providers import CPU, find_provider
 from lora_graph.runtime.execute.ranks import Ranks
 from lora_graph.runtime.execute.sessions import check_threads
 
@@ -32,6 +35,7 @@ def load(
     threads: int | None = None,
     *,
     provider: str | None = None,
+    provider_options: Mapping[str, object] | None = None,
     max_batch: int = 16,
     kv_cache_mb: int | None = None,
     prefix_cache_mb: int = 0,
@@ -42,7 +46,9 @@ def load(
     """Open a bundle. Under MPI, every rank makes the same calls and gets the same results.
 
     threads: for this process; by default the cores that it may use, shared among a host's ranks.
-    provider: one of ONNX Runtime's execution providers, to try before the CPU.
+    provider: one of ONNX Runtime's execution providers, to try before the CPU. It must
+        first pass a trial on this bundle.
+    provider_options: for that provider, as ONNX Runtime names them.
     max_batch: the most prompts that run at once. Others wait their turn.
     kv_cache_mb: memory, over all ranks, for their states; by default half of what the weights
         leave of the machine's.
@@ -61,10 +67,12 @@ def load(
                 f"least 1, and the prefix cache ({prefix_cache_mb} MB) at least 0."
             )
         opened = Bundle(bundle)
+        chosen = find_provider(provider, provider_options)
+        chosen.check_bundle(opened.manifest)
     manifest = opened.manifest
     threads = threads or link.default_threads()
     open_ranks = partial(
-        Ranks, transport=link, threads=threads, provider=provider, takes_turns=bool(draft_model)
+        Ranks, transport=link, threads=threads, provider=chosen, takes_turns=bool(draft_model)
     )
     with link.together():
         _check_ranks(opened, link, transport)
@@ -86,6 +94,9 @@ def load(
     with link.together():
         model = Model(opened, runner, engine, open_ranks)
         opened.check_unchanged()
+    if engine and chosen.name != CPU:
+        with link.together():
+            check_steps(runner, chosen.name)
     if draft_examples is not None:
         add_examples(model.engine, model.tokenizer, draft_examples)
     if draft_model is not None:

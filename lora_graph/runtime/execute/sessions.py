@@ -9,8 +9,7 @@ import onnxruntime as ort
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 from lora_graph.errors import InputError
-
-CPU = "CPUExecutionProvider"
+from lora_graph.runtime.execute.providers import Provider
 
 _shared_threads: int | None = None
 
@@ -56,7 +55,7 @@ def share_threads(threads: int) -> None:
 def open_session(
     model: Path,
     threads: int | None = None,
-    provider: str | None = None,
+    provider: Provider | None = None,
     *,
     alone: bool = False,
     pack: bool = True,
@@ -86,15 +85,17 @@ def open_session(
         _register_arena()
         options.add_session_config_entry("session.use_env_allocators", "1")
         options.add_session_config_entry("session.force_spinning_stop", "1")
-    providers = _providers(provider)
+    provider = provider or Provider()
     try:
         try:
-            return ort.InferenceSession(model, options, providers, enable_fallback=False)
+            return provider.open(model, options)
         except RuntimeError as error:
             if "use_per_session_threads must be false" not in str(error):
                 raise
         options.use_per_session_threads = False  # The application has made a global pool.
-        return ort.InferenceSession(model, options, providers, enable_fallback=False)
+        return provider.open(model, options)
+    except InputError:
+        raise
     except Exception as error:  # ONNX Runtime's errors share no narrower base.
         raise InputError(
             f"ONNX Runtime {ort.__version__} cannot open {model}: {error}. If the bundle's files "
@@ -105,20 +106,6 @@ def open_session(
 def input_names(session: ort.InferenceSession) -> list[str]:
     """What a session can be fed: its inputs, and the slots of kept adapters."""
     return [value.name for value in session.get_inputs() + session.get_overridable_initializers()]
-
-
-def _providers(provider: str | None) -> list[str]:
-    available = ort.get_available_providers()
-    for name in available:
-        if (provider or CPU).lower() in (
-            name.lower(),
-            name.lower().removesuffix("executionprovider"),
-        ):
-            return list(dict.fromkeys([name, CPU]))
-    raise InputError(
-        f"This build of onnxruntime has no provider {provider!r}. Choose from "
-        f"{', '.join(available)}, or install the build that has it."
-    )
 
 
 @cache
