@@ -13,7 +13,7 @@ from itertools import accumulate
 import torch
 from torch import fx
 
-from lora_graph.graph import ops
+from lora_graph.graph import meta, ops
 from lora_graph.graph.builder import Builder
 from lora_graph.graph.constants import as_recipe
 from lora_graph.graph.program import (
@@ -28,6 +28,7 @@ from lora_graph.graph.program import (
     tidy,
     unpack,
 )
+from lora_graph.passes.declining import declined
 from lora_graph.weights.recipes import Concat
 
 aten = torch.ops.aten
@@ -46,7 +47,7 @@ def fuse(program: fx.GraphModule) -> fx.GraphModule:
 
 
 def _merge_products(x: fx.Node) -> None:
-    columns = [u for u in x.users if u.target is aten.linear.default and u.meta.get("column")]
+    columns = [u for u in x.users if u.target is aten.linear.default and u.meta.get(meta.COLUMN)]
     for has_bias in (False, True):
         siblings = sorted(
             u for u in columns if u.args[0] is x and (u.args[2] is not None) == has_bias
@@ -95,16 +96,20 @@ def _merge_slices(x: fx.Node) -> None:
 
 def _merge_sum_into_norm(norm: fx.Node) -> None:
     total, _, gain, eps = args(norm)
-    if total.target is not aten.add.Tensor or total.kwargs or not recipe_of(gain):
+    if total.target is not aten.add.Tensor or total.kwargs:
+        return
+    if not recipe_of(gain):
+        declined(norm, "fused norm", "it has no stored gain")
         return
     alike = all(
         is_tensor(x) and shape_of(x) == shape_of(norm) and dtype_of(x) == torch.float32
         for x in total.args
     )
     if not alike or len(shape_of(norm)) != 3 or len(shape_of(gain)) != 1:
+        declined(norm, "fused norm", "its sum is not of two fp32 values of [batch, seq, width]")
         return
     build = Builder(total)
-    build.module = norm.meta["module"]
+    build.module = norm.meta[meta.MODULE]
     both = build.call(
         ops.add_rms_norm, *total.args, build.weight(as_recipe(gain), name_of(gain)), eps
     )

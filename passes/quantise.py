@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import torch
 from torch import fx
 
-from lora_graph.graph import ops
+from lora_graph.graph import meta, ops
 from lora_graph.graph.builder import Builder
 from lora_graph.graph.constants import as_recipe
 from lora_graph.graph.program import (
@@ -18,50 +18,92 @@ from lora_graph.graph.program import (
     calls,
     facts,
     name_of,
+    outputs,
     rank_programs,
     recipe_of,
+    shape_of,
     tidy,
     unpack,
 )
-from lora_graph.weights.quantised import Half, Int4, Int8, Quantised, Table
+from lora_graph.weights.quantised import Half, Int8, Quantised, RotatedInt4, Table, TwoStep
 from lora_graph.weights.recipes import Recipe, anonymous
 
 aten = torch.ops.aten
 
+Rounded = dict[fx.Node, Quantised]  # the matrix that each product or lookup is to get
+
 # Each op's matrix: its place among the arguments, and its number of axes.
 _MATRICES = {aten.linear.default: (1, 2), aten.embedding.default: (0, 2), ops.expert_linear: (1, 3)}
-_SCHEMES: dict[str, type[Quantised]] = {"fp16": Half, "int8": Int8, "int4": Int4}
-_INT4_GROUP = 64  # 32 has less error, but more scales to read and slower products
+_INT4_GROUPS = (256, 128, 64)  # the larger, the faster; each holds whole runs of the rotation
 _MANY_PRODUCTS = 32  # among fewer, two would be a large share of the bytes
+_MANY_TOKENS = 4096  # a head with fewer rows gains nothing from two steps
 _NARROWEST = 16  # integers would save a narrower matrix next to nothing
 
 
 def quantise(program: fx.GraphModule) -> fx.GraphModule:
-    scheme = _SCHEMES.get(facts(program).precision)
-    if scheme is None:
+    if facts(program).precision == "fp32":
         return program
-    for part in rank_programs(program):
+    for rank, part in enumerate(rank_programs(program)):
         # A router's rounding would choose other experts, which is no small error.
         routers = _products_before(args(node)[0] for node in calls(part, aten.topk.default))
         users = [node for node in calls(part, *_MATRICES) if _has_matrix(node)]
-        # Attention's inputs and the tables lose most by 4 bits, for the bytes that they would save.
-        attentions = calls(part, ops.attention, ops.cached_attention)
-        sensitive = _products_before(x for node in attentions for x in args(node)[:3] if x)
-        # So do a decoder's last two products before the head, whose error no later layer dilutes.
-        if facts(part).decoder and len(users) > _MANY_PRODUCTS:
-            sensitive.update(users[-3:-1])
-        tables = _tables(part, users)
-        for node in users:
-            weight, recipe = _matrix(node), as_recipe(_matrix(node))
-            if node in routers or (scheme is not Half and min(recipe.shape[-2:]) < _NARROWEST):
-                continue
-            rounded = Int4(recipe, _INT4_GROUP) if scheme is Int4 else scheme(recipe)
-            if scheme is not Half and node in tables:
-                rounded = Table(recipe, tables[node])
-            elif scheme is Int4 and node in sensitive:
-                rounded = Int8(recipe)
-            node.replace_input_with(weight, Builder(node).weight(rounded, name_of(weight)))
+        if facts(part).precision == "fp16":
+            rounded: Rounded = {node: Half(as_recipe(_matrix(node))) for node in users}
+        else:
+            rounded = _integers(part, rank, users)
+        for node, recipe in rounded.items():
+            if node not in routers:
+                weight = _matrix(node)
+                node.replace_input_with(weight, Builder(node).weight(recipe, name_of(weight)))
     return tidy(program)
+
+
+def _integers(program: fx.GraphModule, rank: int, users: list[fx.Node]) -> Rounded:
+    exact = {node: as_recipe(_matrix(node)) for node in users}
+    rounded: Rounded = {node: Int8(recipe) for node, recipe in exact.items()}
+    tables = _tables(program, users)
+    rounded |= {node: Table(exact[node], gain) for node, gain in tables.items()}
+    if facts(program).precision == "int4":
+        for node in exact.keys() - tables.keys() - _sensitive(program, users):
+            rounded[node] = RotatedInt4(exact[node], _group(exact[node]))
+        decoder = facts(program).decoder
+        if decoder and users and (tokens := _tokens_scored(program, rank, head := users[-1])):
+            head.meta[meta.TOKENS], decoder.preference = tokens, "preference"
+            for node, gain in tables.items():
+                if anonymous(exact[node]) == anonymous(exact[head]):
+                    rounded[node] = TwoStep(exact[node], gain, _group(exact[node]))
+    return {node: one for node, one in rounded.items() if min(one.shape[-2:]) >= _NARROWEST}
+
+
+def _group(matrix: Recipe) -> int:
+    """The largest that pads a row by an eighth at most."""
+    features = matrix.shape[-1]
+    return next((x for x in _INT4_GROUPS if -features % x <= features / 8), _INT4_GROUPS[-1])
+
+
+def _sensitive(program: fx.GraphModule, users: list[fx.Node]) -> set[fx.Node]:
+    """The products that lose most by four bits, for the bytes that they would save."""
+    attentions = calls(program, ops.attention, ops.cached_attention)
+    found = _products_before(x for node in attentions for x in args(node)[:3] if x)
+    # No later layer dilutes the error of the last two before a decoder's head.
+    if facts(program).decoder and len(users) > _MANY_PRODUCTS:
+        found.update(users[-3:-1])
+    return found
+
+
+def _tokens_scored(program: fx.GraphModule, rank: int, head: fx.Node) -> range | None:
+    """The tokens of `head`'s first rows, if it gives a large share of a decoder's logits."""
+    known = facts(program)
+    if not known.decoder or not known.layout or head.target is not aten.linear.default:
+        return None
+    logits = outputs(program)[known.outputs.index(known.decoder.logits)]
+    fits = (
+        _products_before([logits]) == {head}
+        and shape_of(logits)[2:] == (known.layout.vocab_size,)
+        and shape_of(head) == (*shape_of(logits)[:2], known.layout.widths[rank])
+    )
+    tokens = known.layout.tokens(rank)
+    return tokens if fits and len(tokens) > _MANY_TOKENS else None
 
 
 def _matrix(node: fx.Node) -> fx.Node:

@@ -109,8 +109,8 @@ class Emitter:
         self.optional.append((helper.make_tensor_value_info(name, tensor.data_type, shape), tensor))
         return name
 
-    def weight(self, node: fx.Node, index: int | None = None) -> list[str]:
-        """An initializer for each stored part of a weight, or of its `index`th leading slice."""
+    def weight(self, node: fx.Node, index: int | slice | None = None) -> list[str]:
+        """An initializer for each stored part of a weight, or for `index` on its first axis."""
         recipe = recipe_of(node)
         assert recipe is not None
         if recipe not in self._weight_names:
@@ -119,9 +119,13 @@ class Emitter:
         weight, names = self._weight_names[recipe], []
         for number, part in enumerate(parts(recipe)):
             name, skip = weight + part.suffix, 0
-            if index is not None:
+            if isinstance(index, int):
                 part = Part(part.suffix, part.dtype, part.shape[1:])
                 name, skip = f"{name}[{index}]", index * part.nbytes
+            elif index is not None:
+                row = Part(part.suffix, part.dtype, part.shape[1:])
+                part = Part(part.suffix, part.dtype, (index.stop - index.start, *row.shape))
+                name, skip = f"{name}[{index.start}:{index.stop}]", index.start * row.nbytes
             self.externals[name] = External(weight, number, skip, part)
             names.append(name)
         return names

@@ -3,7 +3,6 @@
 import operator
 from typing import Any
 
-import numpy as np
 import onnx
 import torch
 from onnx import helper
@@ -46,39 +45,11 @@ def slice_(node: fx.Node, emit: Emitter) -> str | None:
     return emit.op("Slice", x, ints(start), ints(stop), ints(dim % len(shape_of(x))), ints(step))
 
 
-@lowering(aten.split_with_sizes.default)
-def split(node: fx.Node, emit: Emitter) -> list[str] | None:
-    x, sizes, dim = args(node)
-    if not all(isinstance(size, int) for size in sizes):
-        return None
-    return emit.op_with_outputs(len(sizes), "Split", x, ints(*sizes), axis=dim % len(shape_of(x)))
-
-
 @lowering(aten.silu.default)
 def silu(node: fx.Node, emit: Emitter) -> str | None:
     if dtype_of(node) != torch.float32:
         return None
     return emit.op("QuickGelu", node.args[0], domain=MICROSOFT, alpha=1.0)
-
-
-@lowering(aten.rms_norm.default)
-def rms_norm(node: fx.Node, emit: Emitter) -> str | None:
-    x, shape, gain, eps = args(node)
-    if dtype_of(node) != torch.float32 or not all(isinstance(size, int) for size in shape):
-        return None
-    gain = gain or np.ones(shape, np.float32)
-    return emit.op("RMSNormalization", x, gain, axis=-len(shape), epsilon=float(eps))
-
-
-@lowering(ops.add_rms_norm)
-def add_rms_norm(node: fx.Node, emit: Emitter) -> list[str]:
-    *tensors, eps = args(node)
-    kernel = "SkipSimplifiedLayerNormalization"
-    normed, _, _, total = emit.op_with_outputs(
-        4, kernel, *tensors, domain=MICROSOFT, epsilon=float(eps)
-    )
-    emit.nodes[-1].output[1:3] = ["", ""]  # statistics that only training wants
-    return [normed, total]
 
 
 @lowering(ops.rotary)

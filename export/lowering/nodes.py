@@ -7,7 +7,7 @@ from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from lora_graph.errors import InputError
-from lora_graph.export.lowering import kernels, products, torchlib  # noqa: F401  (they register)
+from lora_graph.export.lowering import kernels, norms, products, torchlib  # noqa: F401
 from lora_graph.export.lowering.emitter import LOWERINGS, Emitter
 from lora_graph.graph.builder import all_arguments, signature
 from lora_graph.graph.kinds import mutates, packet

@@ -1,67 +1,86 @@
 """Products by a stored matrix, and lookups in one."""
 
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
 import numpy as np
 import torch
 from onnx import TensorProto
 from torch import fx
 
 from lora_graph.errors import InputError
+from lora_graph.export.lowering import integers
 from lora_graph.export.lowering.emitter import MICROSOFT, Emitter, ints, lowering
-from lora_graph.graph import ops
-from lora_graph.graph.program import args, dtype_of, name_of, recipe_of, shape_of
+from lora_graph.export.lowering.head import two_steps
+from lora_graph.graph import meta, ops
+from lora_graph.graph.builder import is_buildable
+from lora_graph.graph.program import args, dtype_of, name_of, recipe_of, shape_of, unpack
 from lora_graph.passes.add_slots import slot
-from lora_graph.weights.quantised import Int4, Integers, Quantised, hadamard
+from lora_graph.weights.quantised import Int4, Int8, Integers, Quantised, TwoStep
 from lora_graph.weights.recipes import Recipe
 
 aten = torch.ops.aten
 
-_ZERO = np.uint8(128)  # x86 has fast kernels only for unsigned inputs
+_WIDE = 128  # a narrower piece costs less to copy than to give a product of its own
 
 
-def multiply(emit: Emitter, x: str, ndim: int, weight: fx.Node, expert: int | None = None) -> str:
-    """x Wᵀ. W is stored as [out, in], so that it is written in the order that it is read.
-
-    ONNX Runtime casts, transposes and packs a weight once, as it loads.
-    """
-    recipe, (matrix, *rest) = recipe_of(weight), emit.weight(weight, expert)
-    if not isinstance(recipe, Integers):
-        return emit.op("FusedMatMul", x, _widen(emit, matrix, recipe), domain=MICROSOFT, transB=1)
-    (scales, balance), (out, features) = rest, recipe.shape[-2:]
-    x = emit.op("Mul", x, balance)
-    if isinstance(recipe, Int4):
-        # Level 4 rounds each group of inputs to 8 bits, and multiplies in integers.
-        sizes = {"K": features, "N": out, "bits": 4, "block_size": recipe.group}
-        return emit.op(
-            "MatMulNBits", x, matrix, scales, domain=MICROSOFT, accuracy_level=4, **sizes
-        )
-    if padding := -features % recipe.group:
-        x = emit.op("Pad", x, ints(0, padding), None, ints(-1))
-    # Each token has its own step, so its result does not depend on the rest of the batch.
-    x = _rotate(emit, x, ndim, recipe, 1 / 127)
-    step = emit.op("ReduceMax", emit.op("Abs", x), ints(-1))
-    codes = emit.op("QuantizeLinear", emit.op("Div", x, step), np.float32(1 / 127), _ZERO)
-    matrix = emit.op("Transpose", matrix)
-    return emit.op("MatMulIntegerToFloat", codes, matrix, step, scales, _ZERO, domain=MICROSOFT)
+@lowering(aten.linear.default)
+def linear(node: fx.Node, emit: Emitter) -> str | None:
+    """W is stored as [out, in], so that it is written in the order that it is read."""
+    x, weight, bias = args(node)
+    recipe = recipe_of(weight)
+    if not recipe or len(recipe.shape) != 2 or dtype_of(x) != torch.float32:
+        return None
+    if isinstance(recipe, TwoStep) and meta.TOKENS in node.meta:
+        product = two_steps(emit, node, recipe)
+    elif isinstance(recipe, Integers):
+        product = _in_integers(emit, node, recipe)
+    else:
+        product = _in_floats(emit, emit[x], emit[weight], recipe)
+    return emit.op("Add", product, bias) if bias else product
 
 
-def _rotate(emit: Emitter, x: str, ndim: int, recipe: Integers, gain: float = 1) -> str:
-    same = [0] * (ndim - 1)
-    grouped = emit.op("Reshape", x, ints(*same, recipe.groups, recipe.group))
-    rotated = emit.op("MatMul", grouped, hadamard(recipe.group).numpy() * np.float32(gain))
-    return emit.op("Reshape", rotated, ints(*same, recipe.groups * recipe.group))
+def _in_floats(emit: Emitter, x: str, matrix: str, recipe: Recipe | None) -> str:
+    return emit.op("FusedMatMul", x, _widen(emit, matrix, recipe), domain=MICROSOFT, transB=1)
 
 
 def _widen(emit: Emitter, x: str, recipe: Recipe | None) -> str:
     return emit.op("Cast", x, to=TensorProto.FLOAT) if isinstance(recipe, Quantised) else x
 
 
-@lowering(aten.linear.default)
-def linear(node: fx.Node, emit: Emitter) -> str | None:
-    x, weight, bias = args(node)
-    if not recipe_of(weight) or len(shape_of(weight)) != 2 or dtype_of(x) != torch.float32:
+def _in_integers(emit: Emitter, node: fx.Node, recipe: Integers) -> str:
+    x, weight, _ = args(node)
+    codes, scales, *_, balance = emit.weight(weight)
+    leading = [size if is_buildable(size) else x for size in shape_of(x)[:-1]]
+    inputs = integers.operands(emit, integers.balanced(emit, emit[x], balance), leading, recipe)
+    # MatMulNBits would round the inputs again for each piece.
+    if not isinstance(recipe, Int8) or not (sizes := _pieces(node)):
+        return integers.multiply(emit, inputs, recipe, codes, scales)
+    pieces = [
+        integers.multiply(emit, inputs, recipe, *emit.weight(weight, slice(*rows))[:2])
+        for rows in pairwise([0, *accumulate(sizes)])
+    ]
+    whole = emit.op("Concat", *pieces, axis=-1)  # never computed, as `split` finds the pieces
+    emit.once(("pieces", whole), lambda: pieces)
+    return whole
+
+
+def _pieces(product: fx.Node) -> Sequence[int]:
+    """The widths that `product` is cut into, if nothing else reads it."""
+    match [unpack(user) for user in product.users]:
+        case [(aten.split_with_sizes.default, _, sizes, -1)] if not args(product)[2]:
+            return sizes if min(sizes) >= _WIDE else ()
+    return ()
+
+
+@lowering(aten.split_with_sizes.default)
+def split(node: fx.Node, emit: Emitter) -> list[str] | None:
+    x, sizes, dim = args(node)
+    if not all(isinstance(size, int) for size in sizes):
         return None
-    product = multiply(emit, emit[x], len(shape_of(x)), weight)
-    return emit.op("Add", product, bias) if bias else product
+    return emit.once(("pieces", emit[x]), list) or emit.op_with_outputs(
+        len(sizes), "Split", x, ints(*sizes), axis=dim % len(shape_of(x))
+    )
 
 
 @lowering(slot)
@@ -80,10 +99,10 @@ def embedding(node: fx.Node, emit: Emitter) -> str:
     rows = _widen(emit, emit.op("Gather", table, ids), recipe)
     if not isinstance(recipe, Integers):
         return rows
-    _, scales, balance = emit.weight(table)
+    _, scales, *_, balance = emit.weight(table)
     rows = emit.op("Mul", rows, emit.op("Unsqueeze", emit.op("Gather", scales, ids), ints(-1)))
-    rows = _rotate(emit, rows, len(shape_of(node)), recipe)
-    if recipe.shape[-1] % recipe.group:
+    rows = integers.rotate(emit, rows, len(shape_of(node)), recipe)
+    if recipe.rotated_width > recipe.shape[-1]:
         rows = emit.op("Slice", rows, ints(0), ints(recipe.shape[-1]), ints(-1))
     return emit.op("Mul", rows, balance)
 
@@ -92,38 +111,40 @@ def embedding(node: fx.Node, emit: Emitter) -> str:
 def expert_linear(node: fx.Node, emit: Emitter) -> str:
     """Sort the rows by expert, so that each expert multiplies only its own, which may be none."""
     x, weight, chosen = args(node)
-    experts, out, features = shape_of(weight)
+    (experts, out, features), recipe = shape_of(weight), recipe_of(weight)
     picks = shape_of(chosen)[1]
-    paired = isinstance(recipe_of(weight), Int4)
-    order, inverse, counts = emit.once(
-        ("routes", emit[chosen], paired), lambda: _route(emit, chosen, experts, paired)
+    owners, order, inverse, counts = emit.once(
+        ("routes", emit[chosen]), lambda: _route(emit, chosen, experts)
     )
     if shape_of(x)[1] != picks:
         order = emit.op("Div", order, np.int64(picks))
     rows = emit.op("Gather", emit.op("Reshape", x, ints(-1, features)), order)
-    shares = emit.op_with_outputs(experts, "Split", rows, counts, axis=0)
-    products = [multiply(emit, share, 2, weight, expert) for expert, share in enumerate(shares)]
+
+    def shares(value: str) -> list[str]:
+        return emit.op_with_outputs(experts, "Split", value, counts, axis=0)
+
+    if isinstance(recipe, Integers):
+        # All rows are made ready at once: an idle expert then costs a step only one node.
+        rows = emit.op("Mul", rows, emit.op("Gather", emit.weight(weight)[-1], owners))
+        inputs = map(shares, integers.operands(emit, rows, [owners], recipe))
+        products = [
+            integers.multiply(emit, share, recipe, *emit.weight(weight, expert)[:2])
+            for expert, share in enumerate(zip(*inputs, strict=True))
+        ]
+    else:
+        products = [
+            _in_floats(emit, share, emit.weight(weight, expert)[0], recipe)
+            for expert, share in enumerate(shares(rows))
+        ]
     unsorted = emit.op("Gather", emit.op("Concat", *products, axis=0), inverse)
     return emit.op("Reshape", unsorted, ints(-1, picks, out))
 
 
-def _route(emit: Emitter, chosen: fx.Node, experts: int, paired: bool) -> tuple[str, str, str]:
-    """The order that sorts the choices by expert, its inverse, and each expert's count.
-
-    If `paired`, an expert with one row gets a second, which the inverse leaves out. MatMulNBits
-    rounds a lone row otherwise than it does several, so a token would depend on its batch.
-    """
-
-    def count(choices: str, size: str) -> str:
-        ones, zeros = emit.op("Expand", np.int64(1), size), np.zeros(experts, np.int64)
-        return emit.op("ScatterElements", zeros, choices, ones, reduction="add")
-
+def _route(emit: Emitter, chosen: fx.Node, experts: int) -> tuple[str, ...]:
+    """The choices sorted, the order that sorts them, its inverse, and each expert's count."""
     choices = emit.op("Reshape", emit.op("Cast", chosen, to=TensorProto.INT64), ints(-1))
-    size = real = emit.op("Shape", choices)
-    if paired:
-        lone = emit.op("Equal", count(choices, size), np.int64(1))
-        choices = emit.op("Concat", choices, emit.op("Compress", np.arange(experts), lone), axis=0)
-        size = emit.op("Shape", choices)
-    _, order = emit.op_with_outputs(2, "TopK", choices, size, largest=0)
-    _, inverse = emit.op_with_outputs(2, "TopK", order, real, largest=0)
-    return emit.op("Mod", order, real) if paired else order, inverse, count(choices, size)
+    size = emit.op("Shape", choices)
+    owners, order = emit.op_with_outputs(2, "TopK", choices, size, largest=0)
+    _, inverse = emit.op_with_outputs(2, "TopK", order, size, largest=0)
+    ones, zeros = emit.op("Expand", np.int64(1), size), np.zeros(experts, np.int64)
+    return owners, order, inverse, emit.op("ScatterElements", zeros, choices, ones, reduction="add")

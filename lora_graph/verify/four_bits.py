@@ -36,6 +36,7 @@ class _Error(Derived):
     source: Recipe
     stored: Sequence[Stored]
     name: str
+    rounded: Int4
     squared: float = 0.0
     exact_squared: float = 0.0
 
@@ -69,7 +70,9 @@ class FourBits:
                 elif isinstance(recipe, Int4) and recipe not in self._errors:
                     places = zip(offsets, parts(recipe), strict=True)
                     stored = [Stored(file, at, part.shape, part.dtype) for at, part in places]
-                    self._errors[recipe] = _Error(recipe.source, stored, f"{name} on rank {rank}")
+                    self._errors[recipe] = _Error(
+                        recipe.source, stored, f"{name} on rank {rank}", recipe
+                    )
                     self._size += math.prod(recipe.shape)
 
     @contextmanager
@@ -142,7 +145,7 @@ def _unfolded(recipe: Recipe) -> Recipe:
 def _read_error(recipe: _Error, block: Block) -> torch.Tensor:
     rows = (*block[:-1], slice(0, recipe.shape[-1]))
     exact = read_block(recipe.source, rows)
-    error = decode(Int4(recipe.source), recipe.stored, rows).sub_(exact)
+    error = decode(recipe.rounded, recipe.stored, rows).sub_(exact)
     recipe.squared += error.norm().item() ** 2
     recipe.exact_squared += exact.norm().item() ** 2
     return error[..., block[-1]]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from lora_graph.weights.quantised import Integers, once, stored_block
+from lora_graph.weights.quantised import Integers, once, stored_rows
 from lora_graph.weights.read import Block, read, remembered
 from lora_graph.weights.recipes import Derived, Stored, parameters
 from lora_graph.weights.storage import Part, Plan, encode, parts, stored_parts
@@ -34,5 +34,6 @@ def _parts(recipe: Copied) -> tuple[Part, ...]:
 
 @encode.register
 def _encode(recipe: Copied, block: Block) -> tuple[Tensor, ...]:
-    codes, scales, _ = stored_block(recipe.stored, block)
-    return codes, scales, once(remembered(read, recipe.stored[-1]), block)
+    *by_row, balance = recipe.stored
+    rows = (stored_rows(part, block[:-1]) for part in by_row)
+    return *rows, once(remembered(read, balance), block)

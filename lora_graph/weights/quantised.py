@@ -3,11 +3,13 @@
 The integer forms store W / balance, and the graph multiplies the inputs by `balance` instead.
 A trained model meets its largest activations with its smallest columns, whose rounding would
 otherwise cause most of the error.
+
+Bundles name these classes and their fields, so what one stores must never change.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -22,6 +24,8 @@ from lora_graph.weights.storage import Part, decode, encode, parts
 
 _STRIPE_ROWS = 64
 _LEAST_BALANCE = 1 / 16
+_ROTATION = 64  # a larger one costs more at each step, and gains next to nothing
+_GAUSSIAN_STEP = 0.335  # in standard deviations: the best for 16 even levels
 _TINY = 1e-30  # a row of zeros gets this scale
 
 
@@ -50,8 +54,20 @@ class Integers(Quantised):
     def groups(self) -> int:
         return -(-self.shape[-1] // self.group)
 
+    @property
+    def rotation(self) -> int:
+        """Each run of this many inputs is rotated by `hadamard`, in the graph and here alike.
+
+        That spreads an outlier over its run, and leaves the values close to Gaussian.
+        """
+        return min(_ROTATION, 2 ** max(1, math.ceil(math.log2(self.shape[-1]))))
+
+    @property
+    def rotated_width(self) -> int:
+        return self.shape[-1] + -self.shape[-1] % self.rotation
+
     def balance(self) -> Tensor:
-        # Ranks that share an input then balance it alike, and one process does so only once.
+        # Ranks that share an input then balance it alike.
         return remembered(
             _balance, _all_rows(self.source), self.balance_power, self.sampled_stripes
         )
@@ -60,12 +76,12 @@ class Integers(Quantised):
         values = self.unpack(codes, scales).flatten(-2)[..., : self.shape[-1]]
         return values * balance.unsqueeze(-2)
 
-    def layout(self) -> tuple[Part, Part]:
-        """Of the codes and the scales."""
+    def layout(self) -> tuple[Part, ...]:
+        """Of the parts that have rows: first the codes and the scales."""
         raise NotImplementedError
 
-    def pack(self, grouped: Tensor) -> tuple[Tensor, Tensor]:
-        """The codes and scales of [..., rows, groups, group], which it may overwrite."""
+    def pack(self, grouped: Tensor) -> tuple[Tensor, ...]:
+        """Those parts of [..., rows, groups, group], which it may overwrite."""
         raise NotImplementedError
 
     def unpack(self, codes: Tensor, scales: Tensor) -> Tensor:
@@ -75,21 +91,18 @@ class Integers(Quantised):
 
 @dataclass(frozen=True)
 class Int8(Integers):
-    """One scale a row, after each group is rotated. The graph rotates its inputs to match.
-
-    The rotation spreads an outlier over its group, so that inputs too can be rounded to 8 bits.
-    """
+    """One scale a row. Once rotated, the inputs too can be rounded to 8 bits."""
 
     @property
     def group(self) -> int:
-        return min(64, 2 ** max(1, math.ceil(math.log2(self.shape[-1]))))
+        return self.rotation
 
-    def layout(self) -> tuple[Part, Part]:
+    def layout(self) -> tuple[Part, ...]:
         rows = self.shape[:-1]
         codes = Part(".codes", torch.int8, (*rows, self.groups * self.group))
         return codes, Part(".scales", torch.float32, rows)
 
-    def pack(self, grouped: Tensor) -> tuple[Tensor, Tensor]:
+    def pack(self, grouped: Tensor) -> tuple[Tensor, ...]:
         rotated = (grouped @ hadamard(self.group)).flatten(-2)
         # Without VNNI, x86 adds each two neighbouring products in 16 bits, and saturates in
         # silence. Inputs reach 255, so each two neighbouring codes may sum to 128 at most.
@@ -109,14 +122,15 @@ class Table(Int8):
     gain: Recipe | None
 
     def balance(self) -> Tensor:
-        if self.gain is None:
-            return torch.ones(self.shape[-1])
-        return remembered(_gain_balance, self.gain)
+        return remembered(_gain_balance, self.gain, self.shape[-1])
 
 
 @dataclass(frozen=True)
 class Int4(Integers):
-    """One scale a group, and two codes a byte, as ONNX Runtime's MatMulNBits reads them."""
+    """One scale a group, and two codes a byte, as ONNX Runtime's MatMulNBits reads them.
+
+    It is not rotated, so it needs small groups.
+    """
 
     # The inputs are rounded far more finely, so favour the weights; and a rough balance will do.
     balance_power, sampled_stripes = 1.5, 4
@@ -127,17 +141,21 @@ class Int4(Integers):
     def group(self) -> int:
         return self.group_size
 
-    def layout(self) -> tuple[Part, Part]:
+    @property
+    def rotation(self) -> int:
+        return 1
+
+    def layout(self) -> tuple[Part, ...]:
         groups = (*self.shape[:-1], self.groups)
         codes = Part(".codes", torch.uint8, (*groups, self.group // 2))
         return codes, Part(".scales", torch.float32, groups)
 
-    def pack(self, grouped: Tensor) -> tuple[Tensor, Tensor]:
+    def pack(self, grouped: Tensor) -> tuple[Tensor, ...]:
         # Codes run from -8 to 7, so a group's largest value goes to the longer side, whatever its
-        # sign. Clipping it slightly buys the rest a finer step.
+        # sign.
         high, low = grouped.amax(-1), grouped.amin(-1)
         largest = torch.where(high > -low, high.clamp(min=_TINY), low.clamp(max=-_TINY))
-        scales = largest / -8.3
+        scales = self._steps(grouped, largest)
         exact = grouped.div_(scales.unsqueeze(-1))
         codes = exact.round().clamp_(-8, 7)
         # Then rescale each group so that it keeps its length along the true values.
@@ -148,6 +166,72 @@ class Int4(Integers):
 
     def unpack(self, codes: Tensor, scales: Tensor) -> Tensor:
         return (torch.stack([codes & 15, codes >> 4], -1).flatten(-2) - 8.0) * scales.unsqueeze(-1)
+
+    def _steps(self, grouped: Tensor, largest: Tensor) -> Tensor:
+        """Clipping the largest value slightly buys the rest a finer step."""
+        return largest / -8.3
+
+
+@dataclass(frozen=True)
+class RotatedInt4(Int4):
+    """Rotated first, after which a large group, whose products are far faster, loses little."""
+
+    balance_power = 1.0
+
+    @property
+    def rotation(self) -> int:
+        return min(super(Int4, self).rotation, self.group)
+
+    def balance(self) -> Tensor:
+        """About the square of each column's size, within a limit: its input may not be large."""
+        sizes = super().balance()
+        return sizes * sizes.clamp(min=1 / 4)
+
+    def pack(self, grouped: Tensor) -> tuple[Tensor, ...]:
+        return super().pack(self._rotate(grouped))
+
+    def unpack(self, codes: Tensor, scales: Tensor) -> Tensor:
+        return self._rotate(super().unpack(codes, scales))
+
+    def _rotate(self, grouped: Tensor) -> Tensor:
+        return (grouped.unflatten(-1, (-1, self.rotation)) @ hadamard(self.rotation)).flatten(-2)
+
+    def _steps(self, grouped: Tensor, largest: Tensor) -> Tensor:
+        """Between what suits a Gaussian and what suits the largest value. A search gains little."""
+        counts = (self.rotated_width - self.group * torch.arange(self.groups)).clamp_(
+            max=self.group
+        )
+        spread = torch.linalg.vector_norm(grouped, dim=-1).div_(counts.sqrt())
+        return spread.copysign_(largest).mul_(-0.4 * _GAUSSIAN_STEP).add_(largest, alpha=-0.6 / 9)
+
+
+@dataclass(frozen=True)
+class RoughTable(RotatedInt4):
+    """A `Table` in four bits."""
+
+    gain: Recipe | None = None
+
+    def balance(self) -> Tensor:
+        return remembered(_gain_balance, self.gain, self.shape[-1])
+
+
+@dataclass(frozen=True)
+class TwoStep(Table):
+    """A table with a copy in four bits, by which a head finds the rows that are worth reading."""
+
+    rough_group: int
+
+    @property
+    def rough(self) -> RoughTable:
+        return RoughTable(self.source, self.rough_group, self.gain)
+
+    def layout(self) -> tuple[Part, ...]:
+        rough = (replace(part, suffix=f".rough{part.suffix}") for part in self.rough.layout())
+        return *super().layout(), *rough
+
+    def pack(self, grouped: Tensor) -> tuple[Tensor, ...]:
+        regrouped = _in_groups(grouped.flatten(-2), self.rough_group)
+        return *super().pack(grouped), *self.rough.pack(regrouped)
 
 
 @cache
@@ -186,11 +270,15 @@ def _integer_parts(recipe: Integers) -> tuple[Part, ...]:
 def _encode_integers(recipe: Integers, block: Block) -> tuple[Tensor, ...]:
     balance = recipe.balance()
     values = read_block(recipe.source, block) / balance[block[:-2]].unsqueeze(-2)
-    if padding := -recipe.shape[-1] % recipe.group:
-        values = F.pad(values, (0, padding))
-    codes, scales = recipe.pack(values.contiguous().unflatten(-1, (-1, recipe.group)))
+    codes, scales, *others = recipe.pack(_in_groups(values, recipe.group))
     _require_finite(recipe, scales)
-    return codes, scales, once(balance, block)
+    return codes, scales, *others, once(balance, block)
+
+
+def _in_groups(values: Tensor, group: int) -> Tensor:
+    if padding := -values.shape[-1] % group:
+        values = F.pad(values, (0, padding))
+    return values.contiguous().unflatten(-1, (-1, group))
 
 
 def once(part: Tensor, block: Block) -> Tensor:
@@ -200,20 +288,18 @@ def once(part: Tensor, block: Block) -> Tensor:
 
 @decode.register
 def _decode_integers(recipe: Integers, stored: Sequence[Recipe], block: Block) -> Tensor:
-    return recipe.restore(*stored_block(stored, block))
+    codes, scales = (stored_rows(part, block[:-1]) for part in stored[:2])
+    return recipe.restore(codes, scales, stored_rows(stored[-1], block[:-2]))
 
 
-def stored_block(stored: Sequence[Recipe], block: Block) -> tuple[Tensor, ...]:
-    """The codes, scales and balance of a block of whole rows."""
-    return tuple(
-        read_block(part, (*start, *whole(part.shape[len(start) :])))
-        for part, start in zip(stored, (block[:-1], block[:-1], block[:-2]), strict=True)
-    )
+def stored_rows(part: Recipe, start: Block) -> Tensor:
+    """All of a part that lies within `start`, on its first axes."""
+    return read_block(part, (*start, *whole(part.shape[len(start) :])))
 
 
 @read_block.register
 def _read_integers(recipe: Integers, block: Block) -> Tensor:
-    codes, scales, _ = encode(recipe, (*block[:-1], slice(0, recipe.shape[-1])))
+    codes, scales, *_ = encode(recipe, (*block[:-1], slice(0, recipe.shape[-1])))
     return recipe.restore(codes, scales, recipe.balance()[block[:-2]])[..., block[-1]]
 
 
@@ -241,7 +327,9 @@ def _balance(recipe: Recipe, power: float, stripes: int) -> Tensor:
     return (sizes / sizes.mean(-1, keepdim=True)).clamp(_LEAST_BALANCE, 1) ** power
 
 
-def _gain_balance(gain: Recipe) -> Tensor:
+def _gain_balance(gain: Recipe | None, features: int) -> Tensor:
+    if gain is None:
+        return torch.ones(features)
     sizes = read(gain).abs() + _TINY
     return (sizes.median() / sizes).clamp(_LEAST_BALANCE, 1)
 

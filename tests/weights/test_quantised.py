@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 import tiny
 import torch
@@ -9,7 +10,7 @@ from lora_graph import InputError
 from lora_graph.models.opening import open_source
 from lora_graph.runtime import load
 from lora_graph.weights import read as reading
-from lora_graph.weights.quantised import Half, Int4, Int8, hadamard
+from lora_graph.weights.quantised import Half, Int4, Int8, RotatedInt4, hadamard
 from lora_graph.weights.read import read, whole
 from lora_graph.weights.recipes import Parameter, Stored, Values
 from lora_graph.weights.serial import Parameters
@@ -17,8 +18,8 @@ from lora_graph.weights.storage import decode, encode, parts, plan
 from lora_graph.weights.survival import stored_slope
 from lora_graph.weights.writer import write
 
-ROUNDING = {Half: 2**-11, Int8: 0.013, Int4: 0.095}
-SCHEMES = {"fp16": Half, "int8": Int8, "int4": Int4}
+ROUNDING = {Half: 2**-11, Int8: 0.013, Int4: 0.095, RotatedInt4: 0.105}
+SCHEMES = {"fp16": Half, "int8": Int8, "int4": RotatedInt4}
 
 
 def error(actual, expected):
@@ -48,7 +49,7 @@ def test_the_file_holds_what_the_recipe_reads_as(scheme, shape, tmp_path, monkey
     assert decoded[..., 0, :].abs().max() < 1e-20
 
 
-@pytest.mark.parametrize("scheme", [Int8, Int4])
+@pytest.mark.parametrize("scheme", [Int8, Int4, RotatedInt4])
 def test_small_columns_are_rounded_as_finely_as_the_others(scheme):
     torch.manual_seed(0)
     values = torch.randn(256, 64)
@@ -157,3 +158,26 @@ def test_fp16_survives_activations_whose_squares_it_could_not_hold(tmp_path):
     model.get_input_embeddings().weight.data.uniform_(-8000, 8000)
     lora_graph.compile(model, precision="fp16", out=tmp_path / "b", verify=False)
     tiny.assert_matches(run(tmp_path / "b", input_ids=ids), tiny.logits(model, ids), 2e-3)
+
+
+def test_int8_leaves_no_balance_or_split_between_a_norm_and_its_products(tmp_path):
+    model, ids = tiny.model(num_hidden_layers=1), tiny.ids()
+    model.model.layers[0].mlp.up_proj.weight.data[:, ::3] /= 8  # so that the balance matters
+    lora_graph.compile(model, ranks=1, precision="int8", out=tmp_path / "b", verify=False)
+    nodes = onnx.load(tmp_path / "b/rank0/model.onnx", load_external_data=False).graph.node
+    normed = {node.output[0] for node in nodes if node.op_type.endswith("Normalization")}
+    assert [node.op_type for node in nodes if node.input[0] in normed] == ["Reshape"] * 3
+    assert "Split" not in {node.op_type for node in nodes}
+    expected = torch.from_numpy(tiny.logits(model, ids))
+    assert error(run(tmp_path / "b", input_ids=ids), expected) < 0.04
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.parametrize("shape", [(64,), (1, 64), (3, 2, 5, 64)])
+def test_an_input_may_have_any_number_of_axes_and_a_row_of_zeros(precision, shape, tmp_path):
+    torch.manual_seed(0)
+    layer, x = nn.Linear(64, 48), torch.randn(shape)
+    x.view(-1, 64)[1:2] = 0
+    lora_graph.compile(layer, (x,), ranks=1, precision=precision, out=tmp_path / "b", verify=False)
+    actual = run(tmp_path / "b", input=x)
+    assert error(actual, layer(x).detach()) < 2 * ROUNDING[SCHEMES[precision]]
