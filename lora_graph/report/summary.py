@@ -12,6 +12,7 @@ from lora_graph.manifest.bundle import Pin, Precision
 from lora_graph.manifest.graphs import Collective
 from lora_graph.manifest.schema import Schema
 from lora_graph.manifest.verdict import Verdict
+from lora_graph.report.fewer_ranks import advice
 
 
 class RankSummary(Schema):
@@ -50,6 +51,7 @@ class Summary(Schema):
     collectives: dict[str, int]
     traffic: Traffic
     replicated: list[ReplicatedGroup]
+    speed: list[str]  # when fewer ranks would be faster
     verified: bool
     verdict: Verdict | None
     notes: list[str]
@@ -71,6 +73,7 @@ def summarise(manifest: Manifest, bundle: Path | None) -> Summary:
         collectives=Counter(collective.kind for collective in manifest.collectives),
         traffic=_traffic(manifest),
         replicated=_replicated(manifest),
+        speed=advice(manifest),
         verified=verdict is not None,
         verdict=verdict,
         notes=[*manifest.notes, *(verdict.notes if verdict else [])],

@@ -51,6 +51,7 @@ def facts(summary: Summary, complete: bool) -> list[Fact]:
         ("collectives", _collectives(summary)),
         ("traffic", _traffic(summary)),
         ("replicated", _replicated(summary, complete)),
+        ("speed", summary.speed),
         ("verified", _verified(summary)),
         ("notes", summary.notes),
     ]
