@@ -3,6 +3,7 @@
 import operator
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
 from onnx import helper
