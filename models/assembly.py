@@ -42,8 +42,12 @@ def assemble(model: Any, inputs: Any, adapter: Saved | None, tokenizer: Any) -> 
         torch.inference_mode(False),
     ):
         base, notes = _lazy_base(live, adapter, tensors, pipeline)
-        unmerged = Unmerged(base)
         before = {path: recipe_of(p) for path, p in base.named_parameters(remove_duplicate=False)}
+        if adapter and adapter.settings and isinstance(model, Saved):
+            from lora_graph.models.qlora import round_as_in_training
+
+            notes += round_as_in_training(base, model, adapter)
+        unmerged = Unmerged(base)
         if model is None:
             unmerged.own_adapter()
         if adapter and adapter.settings:

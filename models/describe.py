@@ -8,7 +8,7 @@ from lora_graph.errors import InputError
 from lora_graph.models import tasks, text_tasks
 from lora_graph.models.folders import Folder, cached_folder
 from lora_graph.models.pretrained import quietly
-from lora_graph.models.saved import MODEL_CONFIG, Saved, is_four_bit
+from lora_graph.models.saved import MODEL_CONFIG, Saved
 from lora_graph.models.sentence import Pipeline
 from lora_graph.models.source import Source
 from lora_graph.models.text import has_vocabulary, load_tokenizer, stop_tokens
@@ -60,12 +60,14 @@ def _add_text(source: Source, base: Folder | None, adapter: Saved | None) -> Non
     if source.tokenizer is None:
         with quietly():
             source.tokenizer = load_tokenizer(model.config, folders)
+        if source.tokenizer and base and adapter and not any(map(has_vocabulary, folders[1:])):
+            _drop_outgrown_tokenizer(source, base, adapter.folder)
     if source.causal_lm:
         source.stop_tokens = stop_tokens(
             model, tasks.vocabulary_rows(model), source.tokenizer, folders
         )
-    if source.causal_lm and source.tokenizer is not None and base and adapter:
-        _check_added_tokens(source, base, adapter.folder)
+    if source.causal_lm and source.tokenizer is not None and adapter:
+        _check_added_tokens(source, adapter.folder)
     if source.tokenizer is not None and not hasattr(source.tokenizer, "backend_tokenizer"):
         source.notes.append(
             f"{type(source.tokenizer).__name__} has no tokenizer.json form, so the bundle works "
@@ -74,16 +76,20 @@ def _add_text(source: Source, base: Folder | None, adapter: Saved | None) -> Non
         source.tokenizer = None
 
 
-def _check_added_tokens(source: Source, base: Folder, adapter: Folder) -> None:
+def _drop_outgrown_tokenizer(source: Source, base: Folder, adapter: Folder) -> None:
+    """The base's tokenizer would spell out the added tokens, and never stop on one."""
+    if _resized(source, base) and len(source.tokenizer) < tasks.vocabulary_rows(source.module):
+        source.tokenizer = None
+        source.notes.append(
+            f"The adapter added rows to the vocabulary, and {adapter} holds no tokenizer, so the "
+            "bundle works on ids. For text, save the tokenizer that you trained with there."
+        )
+
+
+def _check_added_tokens(source: Source, adapter: Folder) -> None:
     rows = tasks.vocabulary_rows(source.module)
     stop = getattr(source.tokenizer, "eos_token_id", None) or 0
-    if not has_vocabulary(adapter):
-        if _resized(source, base) and len(source.tokenizer) < rows:
-            source.notes.append(
-                f"The adapter resized the vocabulary, and {adapter} holds no tokenizer. If tokens "
-                "were added, the bundle cannot use them: save your tokenizer there."
-            )
-    elif stop >= rows:
+    if has_vocabulary(adapter) and stop >= rows:
         raise InputError(
             f"The tokenizer's stop token is {stop}, and the model has only {rows} rows, so the "
             "table that it was trained with is missing. Save the adapter with "
@@ -120,9 +126,4 @@ def _note_other_base(source: Source, saved: Saved, adapter: Saved) -> None:
     if name and not (same and revision in ("", folder.revision, folder.commit)):
         source.notes.append(
             f"The adapter names {adapter.base} as its base, but the bundle is made from {folder}."
-        )
-    elif is_four_bit(adapter.folder.json(MODEL_CONFIG)) and not is_four_bit(saved.settings):
-        source.notes.append(
-            f"The adapter was trained on {folder} loaded in 4 bits, but the bundle is made from "
-            "its unquantised weights. For the trained model, name a saved 4-bit copy with --model."
         )

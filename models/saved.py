@@ -109,8 +109,3 @@ def _nested_adapters(folder: Folder) -> list[Folder]:
     configs = {file for file in folder.files if file.endswith(f"/{ADAPTER_CONFIG}")}
     configs |= {str(f.relative_to(folder.path)) for f in folder.path.glob(f"*/{ADAPTER_CONFIG}")}
     return [folder.sub(config.removesuffix(ADAPTER_CONFIG)) for config in sorted(configs)]
-
-
-def is_four_bit(settings: dict[str, Any]) -> bool:
-    quantisation = settings.get("quantization_config")
-    return isinstance(quantisation, dict) and bool(quantisation.get("load_in_4bit"))

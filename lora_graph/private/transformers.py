@@ -38,6 +38,10 @@ def materialise(model: Any, keys: set[str]) -> None:
     model._move_missing_keys_from_meta_to_device(keys, None, None, None)
 
 
+def modules_kept_in_fp32(model: Any) -> Any:
+    return model._keep_in_fp32_modules
+
+
 def drop_device_hook(module: Any) -> None:
     """`device_map` leaves a hook of accelerate's, and a forward that calls it."""
     if "_hf_hook" in vars(module):

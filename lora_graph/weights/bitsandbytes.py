@@ -1,4 +1,4 @@
-"""bitsandbytes' 4-bit weights, read through its own dequantisation."""
+"""Weights that bitsandbytes quantised, read through its own code."""
 
 import json
 import math
@@ -9,7 +9,7 @@ import torch
 
 from lora_graph.errors import InputError
 from lora_graph.weights.read import Block, read, read_block, shared
-from lora_graph.weights.recipes import Recipe, Shape, Stored
+from lora_graph.weights.recipes import Derived, Recipe, Shape, Stored
 
 _STATE_KEY = ".quant_state.bitsandbytes__"
 
@@ -22,10 +22,20 @@ class FourBit(Recipe):
     dtype: torch.dtype = torch.float32
 
 
+@dataclass(frozen=True)
+class Rounded(Derived):
+    """A plain weight, as bitsandbytes rounds it while a model loads in the type `loaded`."""
+
+    source: Recipe
+    kind: str  # "nf4", "fp4" or "int8"
+    nested: bool
+    loaded: torch.dtype
+
+
 def require_bitsandbytes(model: str) -> None:
     if not find_spec("bitsandbytes"):
         raise InputError(
-            f"{model} is a bitsandbytes 4-bit checkpoint, and bitsandbytes is not installed. "
+            f"{model} needs weights that bitsandbytes quantised, and it is not installed. "
             "Run: pip install bitsandbytes"
         )
 
@@ -61,3 +71,19 @@ def _dequantise(recipe: FourBit) -> torch.Tensor:
 
     state = {name: read(part) for name, part in recipe.state}
     return dequantize_4bit(read(recipe.packed), QuantState.from_dict(state, torch.device("cpu")))
+
+
+@read_block.register
+def _rounded(recipe: Rounded, block: Block) -> torch.Tensor:
+    return shared(_round, recipe)[block].float()
+
+
+def _round(recipe: Rounded) -> torch.Tensor:
+    from bitsandbytes import functional
+
+    weight = read(recipe.source).to(recipe.loaded).contiguous()
+    if recipe.kind == "int8":
+        codes, largest, _ = functional.int8_vectorwise_quant(weight.half())
+        return functional.int8_vectorwise_dequant(codes, largest)
+    options = {"quant_type": recipe.kind, "compress_statistics": recipe.nested}
+    return functional.dequantize_4bit(*functional.quantize_4bit(weight, **options))

@@ -9,7 +9,7 @@ import torch
 
 from lora_graph.errors import InputError
 from lora_graph.phrases import some
-from lora_graph.weights.bitsandbytes import FourBit, join_four_bit
+from lora_graph.weights.bitsandbytes import FourBit, Rounded, join_four_bit
 from lora_graph.weights.packed import LookedUp, Scaled, Unpacked
 from lora_graph.weights.read import read
 from lora_graph.weights.recipes import Recipe, Reshape, Shape, Stored, Values, permute, walk
@@ -63,7 +63,7 @@ def unused_tensors(keys: Collection[str], stored: Tensors, model: str) -> list[s
 
 
 def is_dequantised(recipe: Recipe) -> bool:
-    return any(isinstance(part, Scaled | FourBit) for part in walk(recipe))
+    return any(isinstance(part, Scaled | FourBit | Rounded) for part in walk(recipe))
 
 
 def _fp8(key: str, tensors: Tensors, scheme: Scheme) -> Tensors:

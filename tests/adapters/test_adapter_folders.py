@@ -223,11 +223,12 @@ def test_added_tokens_without_their_rows_are_refused(options, tmp_path):
         open_source(adapter=adapter)
 
 
-def test_added_tokens_without_their_tokenizer_are_noted(tmp_path):
+def test_added_tokens_without_their_tokenizer_give_a_bundle_of_ids(tmp_path):
     _, adapter = grown(tmp_path)
     for file in adapter.glob("tokenizer*"):
         file.unlink()
-    assert "holds no tokenizer" in open_source(adapter=adapter).notes[0]
+    source = open_source(adapter=adapter)
+    assert source.tokenizer is None and "holds no tokenizer" in source.notes[0]
 
 
 def test_adapter_with_a_tensor_for_each_expert(tmp_path):

@@ -102,9 +102,7 @@ def test_option_is_refused_by_name(option, value, config_file):
         open_source(adapter=config_file.parent)
 
 
-@pytest.mark.parametrize(
-    "change", [{"r": 0}, {"r": "4"}, {"r": 8}, {"lora_alpha": None}, {"target_modules": "("}]
-)
+@pytest.mark.parametrize("change", [{"r": 8}, {"target_modules": "("}])
 def test_bad_value_is_refused(change, config_file):
     edit_json(config_file, **change)
     with pytest.raises(InputError, match="--model"):

@@ -5,6 +5,7 @@ import copy
 import pytest
 import tiny
 import torch
+import transformers
 from opened import EXPERTS, assert_computes, edit_json, edit_tensors
 
 from lora_graph.errors import InputError
@@ -20,7 +21,8 @@ IDS = tiny.ids()
         ("use_dora", "False"),
         ("r", "6"),
         ("r", True),
-        ("r", None),
+        ("r", 0),
+        ("lora_alpha", None),
         ("lora_alpha", "16"),
         ("lora_alpha", float("nan")),
         ("alpha_pattern", {"q_proj": "8"}),
@@ -36,6 +38,26 @@ def test_an_ill_typed_option_is_refused_by_name(key, value, tmp_path):
     edit_json(tmp_path / "adapter_config.json", **{key: value})
     with pytest.raises(InputError, match=f"{key} must be"):
         open_source(model, adapter=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "how"),
+    [
+        ("llama", {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}),
+        ("gpt2", {"load_in_4bit": True, "bnb_4bit_use_double_quant": True}),
+        ("llama", {"load_in_8bit": True}),
+    ],
+)
+def test_a_base_that_was_quantised_as_it_loaded_is_rounded_likewise(model_type, how, tmp_path):
+    base = tiny.save(tiny.model(model_type, num_hidden_layers=1), tmp_path / "base")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(
+        base, quantization_config=transformers.BitsAndBytesConfig(**how), device_map="cpu"
+    )
+    loaded.config.save_pretrained(tmp_path / "adapter")
+    trained = tiny.adapt(loaded.dequantize().float(), target_modules=["q_proj", "c_fc"])
+    source = open_source(adapter=tiny.save(trained, tmp_path / "adapter", base=base))
+    assert_computes(source, tiny.logits(trained, IDS), input_ids=IDS)
+    assert not [path for path in source.untouched if "mlp" in path and "weight" in path]
 
 
 def saved_by(version, model, parameter, reads_axis, folder):
