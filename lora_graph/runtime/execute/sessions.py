@@ -9,7 +9,7 @@ import onnxruntime as ort
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 from lora_graph.errors import InputError
-from lora_graph.runtime.execute.providers import Provider
+from lora_graph.runtime.execute.providers import CPU, Provider
 
 _shared_threads: int | None = None
 
@@ -86,6 +86,10 @@ def open_session(
         options.add_session_config_entry("session.use_env_allocators", "1")
         options.add_session_config_entry("session.force_spinning_stop", "1")
     provider = provider or Provider()
+    if provider.name == CPU:  # There these fused kernels take two to five times as long.
+        options.add_session_config_entry(
+            "optimization.disable_specified_optimizers", "SkipLayerNormFusion;BiasGeluFusion"
+        )
     try:
         try:
             return provider.open(model, options)
