@@ -76,12 +76,9 @@ def _build(config):
     targets = set((model.get_decoder() if multimodal else model).modules()) - {
         model.get_output_embeddings()
     }
-    # A router is a subclass that returns a tuple, which PEFT cannot adapt.
-    names = [
-        name
-        for name, x in model.named_modules()
-        if isinstance(x, linear) and x in targets and not hasattr(x, "top_k")
-    ]
+    # Routers and grouped products are subclasses that PEFT cannot adapt.
+    targets = {x for x in targets if not {"top_k", "n_groups"} & vars(x).keys()}
+    names = [name for name, x in model.named_modules() if isinstance(x, linear) and x in targets]
     if config.model_type in NO_OUT_PROJ:
         names = [name for name in names if not name.endswith("out_proj")]
     model = peft.get_peft_model(
@@ -145,6 +142,7 @@ def export(model, ranks, precision):
             return {"outcome": "crashed", "detail": traceback.format_exc(limit=-4)}
     sizes = [sum(weight.size for weight in shard.weights) for shard in manifest.shards]
     base = [p for name, p in model.named_parameters() if "lora_" not in name]
+    base += model.buffers()
     share = max(sizes) / min(sum(sizes), sum(p.nbytes for p in base))
     reruns = [note.partition(" in a way")[0] for note in manifest.notes if "reruns" in note]
     return {

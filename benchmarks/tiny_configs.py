@@ -27,7 +27,8 @@ SIZES = [
     (16, "head_dim d_head dim_head kv_channels v_head_dim global_head_dim attention_head_size"),
     (8, "qk_rope_head_dim qk_nope_head_dim rotary_dim"),
     (4, "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num"),
-    (2, "num_experts_per_tok moe_topk moe_k top_k_experts index_n_heads"),
+    (2, "num_experts_per_tok moe_topk moe_k top_k_experts"),
+    (24, "index_n_heads"),  # with few, scores tie at zero, and torch breaks ties in no set order
     (
         1,
         "n_group topk_group n_shared_experts first_k_dense_replace num_dense_layers mamba_n_groups",
@@ -37,7 +38,7 @@ SIZES = [
         "shape_vocab_size pronunciation_vocab_size vocab_size "
         "vocab_size_per_layer_input encoder_hash_byte_group_vocab",
     ),
-    (320, "max_position_embeddings n_positions max_seq_len max_target_positions"),
+    (128, "max_position_embeddings n_positions max_seq_len max_target_positions"),
     (6, "sliding_window window_size attention_window_size"),
     (16, "hidden_size_per_layer_input linear_key_head_dim linear_value_head_dim index_head_dim"),
     (2, "linear_num_key_heads o_groups kv_n_heads index_num_heads attn_layer_period n_groups"),
@@ -51,12 +52,12 @@ SIZES = [
     (16, "mamba_d_head mamba_head_dim mamba_chunk_size chunk_size"),
     (128, "mamba_d_ssm"),
     (0, "num_kv_shared_layers num_nextn_predict_layers"),
-    (32, "image_size"),
+    (32, "image_size index_num_local_tokens"),
 ]
 SMALL = {name: size for size, names in SIZES for name in names.split()}
 TOKEN_IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
 
-_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+_INDEXER = {"indexer_n_heads": 24, "indexer_kv_heads": 1, "indexer_head_dim": 16}
 _INDEXER |= {"indexer_budget": 8, "indexer_compress_ratio": 2}
 _SHORT_CONV = {"layer_types": ["conv", "full_attention"], "full_attn_idxs": [1]}
 _SHARED_KEYS = {"num_hidden_layers": 4, "num_kv_shared_layers": 2}
@@ -71,7 +72,9 @@ _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 SETTINGS = {
     "bamba": {"attn_layer_indices": [1]},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE}, "logit_scale": 1.0},
-    "dots3_note_text": {"num_key_value_heads": 4, "head_dim": None},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 10000.0, "clip_qkv": 8}},
+    "deepseek_v4": {"num_key_value_heads": 1},
+    "dots3_note_text": {"head_dim": 16, "num_key_value_heads": 4, "per_layer_config": {}},
     "gemma3n_text": _SHARED_KEYS,
     "gemma4_text": _SHARED_KEYS,
     "gemma4_unified_text": _SHARED_KEYS,
@@ -119,11 +122,10 @@ def _shrink(cls, sizes, default=None):
     sizes = sizes | {"num_hidden_layers": max(sizes["num_hidden_layers"], kinds)} | settings
     given = {}
     for name, value in fields.items():
+        if name in settings:
+            continue
         if isinstance(value, transformers.PreTrainedConfig):
             given[name] = _shrink(type(value), sizes, value)
-        elif name in settings:
-            if settings[name] is not None:
-                given[name] = settings[name]
         elif name in TOKEN_IDS and value is not None:
             given[name] = TOKEN_IDS[name]
         elif sizes.get(name) is not None and not isinstance(value, list | tuple):
@@ -139,7 +141,7 @@ def _shrink(cls, sizes, default=None):
         elif name in per_layer:
             each = [sizes[name]] if sizes.get(name) else _kinds(value)
             given[name] = [each[layer % len(each)] for layer in range(sizes["num_hidden_layers"])]
-    config = cls(**given)
+    config = cls(**given | settings)
     if lost := set(_layer_types(default)) - set(_layer_types(config)):
         raise ValueError(f"its shrunken config has no layer of the kind {min(lost)}")
     return config

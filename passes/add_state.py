@@ -16,7 +16,6 @@ from lora_graph.graph.builder import Builder
 from lora_graph.graph.kinds import packet
 from lora_graph.graph.program import facts, outputs, rank_programs, tidy
 from lora_graph.passes.declining import declined
-from lora_graph.passes.state import attention, positions, recurrences  # noqa: F401  (they register)
 from lora_graph.passes.state.step import RULES, Rewrite, Step
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from lora_graph.graph import ops
+from lora_graph.graph import ops, sparse
 from lora_graph.graph.builder import Builder
 from lora_graph.graph.execute import evaluate
 from lora_graph.graph.program import args, recipe_of, shape_of, unpack
@@ -43,7 +43,7 @@ class Causality:
     def of(self, build: Builder, masks: list[fx.Node], batch: Any, seq: Any) -> Causal | None:
         """Of the sum of `masks`. None unless it is causal, and the rest follows from positions."""
         windows, rest = [], []
-        for term in (term for mask in masks for term in _terms(mask)):
+        for term in (term for mask in masks for term in _terms(mask) if filling(term) != 0):
             if term not in self._found:
                 self._found[term] = _judge(build, term, batch, seq)
             found = self._found[term]
@@ -84,6 +84,8 @@ def _terms(mask: fx.Node) -> list[fx.Node]:
 def _judge(build: Builder, term: fx.Node, batch: Any, seq: Any) -> Causal | None:
     if term.target is ops.causal_mask:
         return Causal(args(term)[1], None)
+    if term.target is sparse.picked_mask and args(term)[0].target is sparse.top_keys:
+        return Causal(0, term)
     reading = len(shape_of(term)) == 4 and shape_of(term)[2:] == (seq, seq)
     if not (reading := reading and read_mask(term, batch, seq)):
         return None

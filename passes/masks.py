@@ -12,7 +12,7 @@ import sympy
 import torch
 from torch import fx
 
-from lora_graph.graph import ops
+from lora_graph.graph import ops, sparse
 from lora_graph.graph.kinds import axis_groups, is_pointwise, mixed_dims, packet
 from lora_graph.graph.program import is_tensor, shape_of, unpack
 from lora_graph.passes.uniform import filling
@@ -91,6 +91,8 @@ class Reading:
                 return broadcast([x]) if isinstance(shape_of(x)[dim], int) else None
             case op, x, int() if op in TRIANGLES and all(roles[-2:]):
                 return broadcast([x])
+            case sparse.picked_mask, picks, keys:
+                return {picks: (None, roles[2], None), keys: (roles[3],)}
             case aten.embedding.default, table, indices, *_ if _is_fixed(table):
                 return fixed(table) | broadcast([indices], len(shape) - 1)
             case aten.index.Tensor, table, indices if _is_fixed(table) and all(indices):

@@ -163,6 +163,7 @@ def _scores(build: Builder, node: Any) -> _Scores | None:
                 scores.scale *= factor if node.target is aten.mul.Tensor else 1 / factor
                 return scores
         case aten.add.Tensor, a, b if _are_floats(a, b):
+            a = _before_zeroing(a, b)
             return masked(a, lambda: b) or masked(b, lambda: a)
         case aten.sub.Tensor, x, term if _are_floats(x, term) and not node.kwargs:
             return masked(x, lambda: build.call(aten.neg.default, term))
@@ -173,6 +174,14 @@ def _scores(build: Builder, node: Any) -> _Scores | None:
         case aten.maximum.default | aten.max.other, x, floor if known_value(floor) == _LOWEST:
             return _scores(build, x)  # turns -inf into a number that hides as much
     return None
+
+
+def _before_zeroing(x: fx.Node, mask: fx.Node) -> fx.Node:
+    """In scores * seen + (1 - seen) * -1e4, the product changes only what the mask hides."""
+    match unpack(x), unpack(mask):
+        case (aten.mul.Tensor, scores, seen), (aten.mul.Tensor, unseen, fill) if _hides(fill):
+            return scores if unpack(unseen)[:3] == (aten.rsub.Scalar, seen, 1) else x
+    return x
 
 
 def _are_floats(*nodes: Any) -> bool:

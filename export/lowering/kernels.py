@@ -9,7 +9,7 @@ import torch
 from onnx import helper
 from torch import fx
 
-from lora_graph.export.lowering import recurrences  # noqa: F401  (they register)
+from lora_graph.export.lowering import recurrences, sparse  # noqa: F401  (they register)
 from lora_graph.export.lowering.emitter import MICROSOFT, Emitter, ints, lowering, onnx_dtype
 from lora_graph.graph import ops
 from lora_graph.graph.program import args, dtype_of, shape_of
@@ -51,6 +51,14 @@ def silu(node: fx.Node, emit: Emitter) -> str | None:
     if dtype_of(node) != torch.float32:
         return None
     return emit.op("QuickGelu", node.args[0], domain=MICROSOFT, alpha=1.0)
+
+
+@lowering(aten.signbit.default, torch.ops.prims.signbit.default)
+def signbit(node: fx.Node, emit: Emitter) -> str | None:
+    """Only its reciprocal tells -0 from 0."""
+    if dtype_of(x := args(node)[0]) != torch.float32:
+        return None
+    return emit.op("Less", emit.op("Add", x, emit.op("Reciprocal", x)), np.float32(0))
 
 
 @lowering(ops.rotary)

@@ -178,17 +178,18 @@ def cached_attention(
     return _attend(_heads(q, size), keys, values, mask, sinks, scale, softcap), keys, values
 
 
-def _any_size() -> torch.SymInt:
+def any_size() -> torch.SymInt:
+    """For a fake result, a size that only running the op tells."""
     return torch.library.get_ctx().new_dynamic_size()
 
 
-@define(lambda longest: longest.new_empty(_any_size(), dtype=torch.int64))
+@define(lambda longest: longest.new_empty(any_size(), dtype=torch.int64))
 def key_positions(longest: Tensor) -> Tensor:
     """The position of each key that a step's longest row holds."""
     return torch.arange(int(longest))
 
 
-@define(lambda x, *_: x.new_empty(_any_size(), x.shape[2]))
+@define(lambda x, *_: x.new_empty(any_size(), x.shape[2]))
 def by_position(x: Tensor, positions: Tensor, longest: Tensor) -> Tensor:
     """A table with each token's row of `x` at its position, long enough for the padding too."""
     return x.new_zeros(int(longest) + x.shape[1], x.shape[2]).index_put_((positions,), x)

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from lora_graph.graph import ops, recurrent
+from lora_graph.graph.builder import is_buildable
 from lora_graph.graph.kinds import (
     NORMS,
     REDUCTIONS,
@@ -151,6 +152,8 @@ def batched_product(node: fx.Node, units: Units) -> Labels | None:
     split = [labels for x in args(node) if (labels := units.of(x)) is not None]
     if min(len(shape_of(x)) for x in args(node)) < 2:
         return None
+    if not all(map(is_buildable, shape_of(node))):
+        return None  # no collective could tell its size
     if not all(labelled_dims(labels) - {labels.ndim - 2, labels.ndim - 1} for labels in split):
         return None
     labels = reduce(units.join, (units.join_along(labels, (-2, -1)) for labels in split))

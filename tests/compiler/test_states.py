@@ -16,6 +16,11 @@ from lora_graph.runtime import load
 HYBRID = {"layer_types": ["linear_attention", "full_attention"], "hidden_size": 64}
 DELTA = {"linear_key_head_dim": 16, "linear_value_head_dim": 8, "linear_num_key_heads": 2}
 MAMBA = {"hidden_size": 32, "state_size": 8, "num_hidden_layers": 1}
+# With few heads, an indexer's scores tie at zero, and torch breaks ties in no set order.
+INDEXER = {"indexer_n_heads": 24, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+INDEXER |= {"indexer_budget": 6, "indexer_compress_ratio": 3}
+LATENT = {"q_lora_rank": 32, "kv_lora_rank": 16, "num_key_value_heads": 8, "num_hidden_layers": 1}
+LATENT |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8, "head_dim": 8}
 # Each with its rank count, which for some exceeds the heads that share keys.
 MODELS = {
     "qwen3_5_text": (3, HYBRID | DELTA | {"linear_num_value_heads": 4}),
@@ -23,6 +28,11 @@ MODELS = {
         2,
         HYBRID | {"linear_head_dim": 8, "linear_num_heads": 3, "num_key_value_heads": 8},
     ),
+    "qwen4_text": (
+        2,
+        DELTA | INDEXER | {"layer_types": ["indexed_attention"], "num_hidden_layers": 1},
+    ),
+    "deepseek_v32": (3, LATENT | {"index_topk": 5, "index_n_heads": 24, "index_head_dim": 16}),
     "mamba": (3, MAMBA),
     "mamba2": (2, MAMBA | {"num_heads": 4, "n_groups": 2, "chunk_size": 8}),
     "lfm2": (2, {"layer_types": ["conv", "full_attention"], "hidden_size": 64}),

@@ -1,23 +1,17 @@
-"""Stand-ins for the parts of a transformers model that cannot be traced as they are written.
+"""Each model's file has its own copy of a recurrence, as a Python loop over chunks or tokens.
 
-Each model's file has its own copy of a recurrence, as a Python loop over chunks or tokens. But
-transformers marks every copy with the name of the kernel that may replace it, and so do we.
+transformers marks every copy with the name of the kernel that may replace it, and we go by that.
 """
 
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from lora_graph.graph.recurrent import linear_attention
-from lora_graph.graph.scopes import intercepting
-from lora_graph.private.torch import check, own_buffers
 from lora_graph.private.transformers import kernel_mark
 
 _L2_EPS = 1e-6  # as flash-linear-attention has it
@@ -28,24 +22,9 @@ _WITH_STATE = (
 )
 
 
-@contextmanager
-def standing_in(module: nn.Module, unpadded: bool) -> Iterator[None]:
-    """While `module` is traced. With `unpadded`, no row of its input has padding."""
-    if "transformers" not in sys.modules:
-        yield
-        return
-    from transformers import masking_utils
-
-    ropes = {path: part for path, part in module.named_modules() if _has_dynamic_rope(part)}
-    with ExitStack() as stack:
-        for file in {sys.modules.get(type(part).__module__) for part in module.modules()}:
-            for name, function in list(getattr(file, "__dict__", {}).items()):
-                if ours := _RECURRENCES.get(kernel_mark(function)):
-                    stack.enter_context(patch.object(file, name, partial(_either, ours, function)))
-        if unpadded:
-            stack.enter_context(patch.object(masking_utils, "chunked_overlay", _same_chunk))
-        stack.enter_context(intercepting(ropes, partial(_unstretched_rope, ropes)))
-        yield
+def recurrence_for(function: Any) -> Callable[..., Any] | None:
+    ours = _RECURRENCES.get(kernel_mark(function))
+    return ours and partial(_either, ours, function)
 
 
 def _either(ours: Callable[..., Any], theirs: Callable[..., Any], *args: Any, **named: Any) -> Any:
@@ -123,39 +102,3 @@ _RECURRENCES: dict[str | None, Callable[..., Any]] = {
     "mamba_chunk_scan_combined": _mamba2,
     "selective_scan_fn": _mamba,
 }
-
-
-def _same_chunk(size: int, left_padding: Tensor) -> Callable[..., Tensor]:
-    """transformers counts each row's padding, which would make the mask depend on every token."""
-    return lambda row, head, query, key: query // size == key // size
-
-
-def _has_dynamic_rope(module: nn.Module) -> bool:
-    return "dynamic" in str(vars(module).get("rope_type")) and "original_max_seq_len" in vars(
-        module
-    )
-
-
-def _unstretched_rope(
-    ropes: dict[str, Any], path: str, forward: Callable[..., Any], /, *args: Any, **named: Any
-) -> Any:
-    """Dynamic rope up to its original length.
-
-    Past that, every new token changes the angles of all the others, so no cache could be right.
-    """
-    rope = ropes[path]
-    positions = args[1] if len(args) > 1 else named["position_ids"]
-    check(positions.shape[-1] <= rope.original_max_seq_len)
-
-    def fixed(kind: str) -> str:
-        return "default" if "dynamic" in kind else kind
-
-    kinds = rope.rope_type  # one, or one for each type of layer
-    kinds = fixed(kinds) if isinstance(kinds, str) else {k: fixed(x) for k, x in kinds.items()}
-    # A model that has run on a longer text still holds the stretched frequencies.
-    buffers = own_buffers(rope)
-    originals = {
-        name.replace("original_", ""): x for name, x in buffers.items() if "original_" in name
-    }
-    with patch.object(rope, "rope_type", kinds), patch.dict(buffers, originals):
-        return forward(*args, **named)
