@@ -120,7 +120,7 @@ def _collectives(summary: Summary) -> list[str]:
     kinds = sorted(summary.collectives.items(), reverse=True)
     return [
         ", ".join(count(number, kind.replace("_", "-")) for kind, number in kinds),
-        "model.onnx needs an NCCL build of ONNX Runtime; the stages run on the stock wheel",
+        "model.onnx is a rank's whole graph; its stages are what ONNX Runtime runs",
     ]
 
 

@@ -47,7 +47,7 @@ def test_the_first_command_reports_briefly_and_suggests_one_that_works(first_run
     assert (result.returncode, result.stderr) == (0, "")
     for fact in ["130 vocabulary rows", "129 vocabulary rows", "11 folded", "5 all-reduces"]:
         assert fact in result.stdout
-    for fact in ["1 all-gather", "NCCL", "per token", "largest error", "adapter's effect"]:
+    for fact in ["1 all-gather", "whole graph", "per token", "largest error", "adapter's effect"]:
         assert fact in result.stdout
     *lines, last = result.stdout.splitlines()
     assert len(lines) < 15
