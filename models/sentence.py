@@ -45,7 +45,8 @@ def read_pipeline(folder: Folder) -> Pipeline | None:
     modules = folder.json(MODULES, list)
     if not modules:
         return None
-    steps, files = [], [MODULES, _SETTINGS]
+    steps: list[Step] = []
+    files = [MODULES, _SETTINGS]
     for module in modules:
         match module:
             case {"type": str(kind), "path": str(path)}:
@@ -83,7 +84,7 @@ def live_pipeline(model: Any) -> Pipeline | None:
     ]
     own = Step(
         _kind(_path(first)), first.get_config_dict() | {"max_seq_length": first.max_seq_length}
-    )  # type: ignore[union-attr]
+    )
     return Pipeline(type(model).__name__, settings, own, steps)
 
 

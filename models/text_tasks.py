@@ -5,16 +5,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from pydantic import ValidationError
 from torch import Tensor
 
 from lora_graph.errors import InputError
-from lora_graph.manifest.schema import first_problem
 from lora_graph.manifest.task import EMBEDDING, PROMPT_LENGTH, Task
 from lora_graph.models.folders import Folder
 from lora_graph.models.saved import MODEL_CONFIG
 from lora_graph.models.sentence import Pipeline
 from lora_graph.models.source import Source
+from lora_graph.phrases import summary
 
 NO_TOKEN = -1
 _ACTIVATIONS = {"Identity": "none", "Sigmoid": "sigmoid", "Softmax": "softmax", "Tanh": "tanh"}
@@ -93,9 +92,9 @@ def add_task(source: Source, pipeline: Pipeline | None, folders: list[Folder]) -
             pad_token=max(pad or 0, 0),
             score_activation=activation,
         )
-    except (ValidationError, TypeError, ValueError) as error:
+    except (TypeError, ValueError) as error:
         raise InputError(
-            f"The text settings of {source.model.name} are not valid ({first_problem(error)}). "  # type: ignore[arg-type]
+            f"The text settings of {source.model.name} are not valid ({summary(error)}). "
             "Save the model again."
         ) from error
 
@@ -120,7 +119,7 @@ def _classifier(config: Any, folders: list[Folder]) -> dict[str, Any]:
     }
 
 
-def _score_activation(config: Any, settings: dict[str, Any], kind: str) -> str:
+def _score_activation(config: Any, settings: dict[str, Any], kind: str) -> Any:
     """As the manifest names it, or else its class's path."""
     path = (
         settings.get("activation_fn")

@@ -42,17 +42,18 @@ def noting_branches(branches: Branches) -> Iterator[None]:
     """torch keeps no guard for what it takes as known, such as that no size is 1."""
     decide = torch.SymBool.__bool__
 
-    def noting(value: Any) -> bool:
-        taken, frame = decide(value), sys._getframe(1)
+    # A property, which has returned when torch decides: it reads its caller to spot an `assert`.
+    def noting(value: Any) -> Any:
+        taken, frame = value.node.hint, sys._getframe(1)
         if frame.f_code is torch.SymInt.__bool__.__code__:
             frame = frame.f_back or frame
         package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package != "torch":
+        if package != "torch" and taken is not None:
             held = value.node.expr if taken else sympy.Not(value.node.expr)
             branches.add((held, 2 if package in _LIBRARIES else 1))
-        return taken
+        return decide.__get__(value)
 
-    with patch.object(torch.SymBool, "__bool__", noting):
+    with patch.object(torch.SymBool, "__bool__", property(noting)):
         yield
 
 
@@ -108,7 +109,10 @@ def _always(held: Any, spans: Spans) -> bool:
         return extreme
 
     simpler = held.replace(lambda part: type(part).__name__ in ("Min", "Max"), settled)
-    return bool(bound_sympy(simpler, spans).lower)
+    forms = [simpler]
+    if simpler.is_Relational:  # torch orders strides by such as seq < batch * seq
+        forms.append(simpler.func(sympy.factor(simpler.lhs - simpler.rhs), 0))
+    return any(bound_sympy(form, spans).lower for form in forms)
 
 
 def _cap(held: Any, spans: Spans) -> int | None:

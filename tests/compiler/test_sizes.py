@@ -66,6 +66,16 @@ def test_conditions_are_put_in_their_simplest_form():
     assert sizes == Sizes(max_sizes={"seq": 320})
 
 
+def test_an_assert_on_a_tensor_s_values_does_not_stop_the_trace():
+    space = {}
+    # pytest would rewrite an assert in this file, and torch goes by the bytecode.
+    exec(
+        compile("def f(a, b):\n assert b.max().item() < 9\n return a + b", "own.py", "exec"), space
+    )
+    a, b = torch.randn(2, 4), torch.ones(2, 4, dtype=torch.int64)
+    assert sizes_of(lora_graph.trace(Pair(space["f"]), (a, b))) == Sizes()
+
+
 def test_a_bundle_keeps_its_guards(tmp_path):
     model = Branching(BRANCHES["one length"])
     manifest = lora_graph.compile(model, torch.randn(2, 8, 4), out=tmp_path / "bundle")
@@ -148,6 +158,11 @@ def test_tracing_leaves_no_hook_behind():
     results = lora_graph.execute(lora_graph.trace(model, ids), ids=ids)
     for actual, expected in zip(results.values(), model(ids), strict=True):
         tiny.assert_matches(actual, expected)
+
+
+def test_the_order_of_strides_is_no_condition():
+    model = tiny.model("minimax", max_position_embeddings=4096)
+    assert not facts(lora_graph.trace(model)).conditions
 
 
 def test_a_cap_below_the_context_is_noted():
