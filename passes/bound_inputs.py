@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from lora_graph.graph import meta, ops
-from lora_graph.graph.program import args, calls, facts, shape_of, unpack
+from lora_graph.graph.program import args, calls, dtype_of, facts, shape_of, unpack
 
 aten = torch.ops.aten
 
@@ -25,7 +25,12 @@ def bound_inputs(program: fx.GraphModule) -> fx.GraphModule:
             continue
         if source.op == "placeholder" and not offset:
             source.meta[meta.BOUND] = min(rows, source.meta.get(meta.BOUND, rows))
-        elif _counts_up(source) and (axis := known.axes.get(shape_of(source)[-1])):
+            continue
+        if known.causal_lm and _counts_tokens(source):
+            offset += 1
+        elif not _counts_up(source):
+            continue
+        if axis := known.axes.get(shape_of(source)[-1]):
             known.max_sizes[axis] = min(rows - offset, known.max_sizes.get(axis, rows))
     return program
 
@@ -46,3 +51,13 @@ def origin(indices: fx.Node) -> tuple[fx.Node, int]:
 def _counts_up(node: Any) -> bool:
     call = unpack(node)
     return call[0] in (ops.positions, aten.arange.default) or call[:2] == (aten.arange.start, 0)
+
+
+def _counts_tokens(node: Any) -> bool:
+    """cumsum(real) * real counts from 1, and in a decoder's rows every token may be real."""
+    match unpack(node):
+        case aten.mul.Tensor, fx.Node() as sums, fx.Node() as real:
+            sums, offset = origin(sums)
+            is_flag = dtype_of(origin(real)[0]) == torch.bool
+            return is_flag and not offset and unpack(sums)[:2] == (aten.cumsum.default, real)
+    return False

@@ -155,11 +155,11 @@ def _respell_indexing(build: Builder, node: fx.Node) -> fx.Node | None:
                 return build.cat([head, build.cast(part, dtype_of(x)), tail], dim)
         case aten.select_scatter.default, x, part, dim, int(index) if _static(shape[dim]):
             dim, index = dim % len(shape), index % shape[dim]
-            one = _reshape(
+            row = _reshape(
                 build, build.cast(part, dtype_of(x)), (*shape[:dim], 1, *shape[dim + 1 :])
             )
             head, tail = build.slice(x, dim, 0, index), build.slice(x, dim, index + 1, shape[dim])
-            return one and build.cat([head, one, tail], dim)
+            return row and build.cat([head, row, tail], dim)
         case aten.index_put.default, x, [mask], fill, False if mask and shape_of(fill) == ():
             if dtype_of(mask) == torch.bool and shape_of(mask) == shape:
                 return build.call(aten.where.self, mask, build.cast(fill, dtype_of(x)), x)

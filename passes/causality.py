@@ -86,8 +86,7 @@ def _judge(build: Builder, term: fx.Node, batch: Any, seq: Any) -> Causal | None
         return Causal(args(term)[1], None)
     if term.target is sparse.picked_mask and args(term)[0].target is sparse.top_keys:
         return Causal(0, term)
-    reading = len(shape_of(term)) == 4 and shape_of(term)[2:] == (seq, seq)
-    if not (reading := reading and read_mask(term, batch, seq)):
+    if shape_of(term)[2:] != (seq, seq) or not (reading := read_mask(term, batch, seq)):
         return None
     if reading.by_query or not all(map(_is_in_memory, reading.fixed)):
         return None

@@ -11,7 +11,7 @@ from lora_graph.graph.program import args, dtype_of, is_tensor
 aten = torch.ops.aten
 
 # None stands for the last argument.
-_FILLS: dict[Any, int | None] = {
+_FILLS: dict[Any, float | None] = {
     **dict.fromkeys((aten.ones, aten.ones_like, aten.new_ones), 1),
     **dict.fromkeys((aten.zeros, aten.zeros_like, aten.new_zeros), 0),
     **dict.fromkeys((aten.full, aten.full_like, aten.new_full, aten.scalar_tensor), None),

@@ -131,12 +131,12 @@ def gated_scan(node: fx.Node, emit: Emitter) -> str:
         zero = helper.make_tensor("zero", dtype, [1], [0])
         shape = emit.op("Gather", emit.op("Shape", b), ints(0, 2))
         state = emit.op("ConstantOfShape", shape, value=zero)
-    body = _scan_step(emit.fresh_name("step"), dtype)
+    body = scan_step(emit.fresh_name("step"), dtype)
     axes: dict[str, Any] = {"scan_input_axes": [1, 1], "scan_output_axes": [1]}
     return emit.op_with_outputs(2, "Scan", state, a, b, body=body, num_scan_inputs=2, **axes)[1]
 
 
-def _scan_step(name: str, dtype: int) -> onnx.GraphProto:
+def scan_step(name: str, dtype: int) -> onnx.GraphProto:
     past, a, b, kept, state, copy = (
         f"{name}/{x}" for x in ("past", "a", "b", "kept", "state", "copy")
     )

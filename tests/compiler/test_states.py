@@ -225,3 +225,11 @@ def test_dynamic_rope_serves_its_original_length_and_refuses_more(tmp_path):
             bundle.run({"input_ids": tiny.ids(1, 33)})
         (answer,) = bundle.generate([[5] * 30], max_new_tokens=9, ignore_eos=True)
     assert len(answer) <= 3
+
+
+def test_positions_that_are_counted_stay_inside_their_table():
+    model = adapted("roberta")
+    assert passes.facts(finished(model)).max_sizes == {"seq": 127}
+    tiny.logits(model, np.full((1, 127), 5))
+    with pytest.raises((IndexError, RuntimeError)):
+        tiny.logits(model, np.full((1, 128), 5))
