@@ -56,8 +56,8 @@ def assemble(model: Any, inputs: Any, adapter: Saved | None, tokenizer: Any) -> 
             load_peft(base, adapter.settings, tensors, adapter.folder.name)
         elif adapter:
             unmerged.load_json(adapter.folder.path)
-        if pipeline and _is_transformers(base) and base.base_model is base:
-            add_steps(base, pipeline)
+        if pipeline and _is_transformers(base):
+            notes += add_steps(base, pipeline)
         module, weights, updates = unmerged.separate()
     source = Source(module, weights, updates, {}, {}, unmerged.reference, _pin(model), notes=notes)
     source.adapter = adapter.pin.result() if adapter else None

@@ -139,9 +139,14 @@ class Steps(nn.ModuleDict):
         return features[self.output][:, : self.width]
 
 
-def add_steps(model: Any, pipeline: Pipeline) -> None:
-    """Give `model` the pipeline's result as one more output. Its own parts keep their paths."""
+def add_steps(model: Any, pipeline: Pipeline) -> list[str]:
+    """Give `model` the pipeline's result as one more output, and return any note."""
     own = pipeline.model.settings
+    if model.base_model is not model:
+        if not pipeline.steps or pipeline.task_type == "FEATURE_EXTRACTION":
+            return []  # the head gives the result, or the adapter trained it for another task
+        if model.can_generate():
+            return [f"{pipeline.name} is exported to generate: its scoring of logits is left out."]
     text = (own.get("modality_config") or {"text": _PLAIN_MODEL}).get("text")
     if pipeline.model.kind != "Transformer":
         raise _refusal(pipeline, f"it starts with a {pipeline.model.kind}")
@@ -152,6 +157,7 @@ def add_steps(model: Any, pipeline: Pipeline) -> None:
             raise _refusal(pipeline, f"it loads the model with {name}")
     model.sentence_steps = Steps(pipeline)
     model.forward = partial(_forward, model)
+    return []
 
 
 def _forward(

@@ -8,7 +8,7 @@ That run sees one size, and so no branch on a size. So the log also holds each a
 block reads: the same code, on the same settings and arguments, takes the same path at every size.
 """
 
-from collections import Counter
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
@@ -34,6 +34,8 @@ from lora_graph.private.torch import (
     schema_of,
     version_of,
 )
+
+_CONTAINERS = (dict, OrderedDict, defaultdict, list, set)  # a subclass may be read-only
 
 
 def _clones(tensors: list[Tensor]) -> list[Tensor]:
@@ -119,7 +121,7 @@ def _kinds(module: nn.Module, blocks: dict[str, nn.Module], run: Any) -> dict[st
 def restoring(module: nn.Module) -> Iterator[None]:
     """Forget what forward leaves on a module, such as a fake tensor or a hook."""
     stores: list[Any] = [vars(part) for part in module.modules()]
-    stores += [x for store in stores for x in store.values() if isinstance(x, dict | list | set)]
+    stores += [x for store in stores for x in store.values() if type(x) in _CONTAINERS]
     saved = list(map(copy, stores))
     try:
         yield

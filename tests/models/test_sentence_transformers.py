@@ -8,7 +8,7 @@ import tiny
 import torch
 import transformers
 from opened import assert_computes, edit_json
-from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
 from sentence_transformers.sentence_transformer import modules
 
 import lora_graph
@@ -116,6 +116,13 @@ def test_a_step_that_is_unknown_is_refused(tmp_path):
     model = build(tmp_path, modules.CNN(128, 8), modules.Pooling(24))
     with pytest.raises(InputError, match="CNN step"):
         open_source(save(model, tmp_path / "model"))
+
+
+def test_a_sparse_encoder_is_refused(tmp_path):
+    base = tiny.model("bert", transformers.AutoModelForMaskedLM, num_hidden_layers=1)
+    tiny.save(base, tmp_path / "plain", tiny.tokenizer(chat_template=None))
+    with pytest.raises(InputError, match="cannot repeat"):
+        open_source(save(SparseEncoder(str(tmp_path / "plain")), tmp_path / "model"))
 
 
 def test_a_cross_encoder_keeps_its_activation(tmp_path):
