@@ -43,6 +43,7 @@ def attention(
     eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
     read = inspect.signature(eager).parameters.keys() - _UNDERSTOOD if eager else ()
     has_more = any(torch.is_tensor(options.get(name)) for name in read)
+    has_more |= getattr(options.get("s_aux"), "ndim", 1) != 1  # our sinks are one for each head
     is_fixed = all(isinstance(x.shape[dim], int) for x in (query, value) for dim in (1, 3))
     if eager and (has_more or not is_fixed):
         return eager(module, query, key, value, attention_mask, **options)

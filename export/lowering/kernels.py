@@ -53,6 +53,24 @@ def silu(node: fx.Node, emit: Emitter) -> str | None:
     return emit.op("QuickGelu", node.args[0], domain=MICROSOFT, alpha=1.0)
 
 
+@lowering(aten.softplus.default)
+def softplus(node: fx.Node, emit: Emitter) -> str | None:
+    """From 20 on, the kernel gives x in fp32, as torch's threshold does."""
+    x, beta, threshold = args(node)
+    if dtype_of(node) != torch.float32 or beta != 1 or threshold < 20:
+        return None
+    return emit.op("Softplus", x)
+
+
+@lowering(aten.masked_fill.Scalar)
+def masked_fill(node: fx.Node, emit: Emitter) -> str | None:
+    """torch's translation would cast the number at every step."""
+    x, mask, value = args(node)
+    if dtype_of(node) != torch.float32 or isinstance(value, fx.Node):
+        return None
+    return emit.op("Where", mask, np.float32(value), x)
+
+
 @lowering(aten.signbit.default, torch.ops.prims.signbit.default)
 def signbit(node: fx.Node, emit: Emitter) -> str | None:
     """Only its reciprocal tells -0 from 0."""

@@ -6,6 +6,7 @@ import pytest
 import tiny
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 
 import lora_graph
@@ -127,8 +128,40 @@ def test_it_is_split_and_generates_with_its_states(family, tmp_path):
     with load(tmp_path / "bundle", threads=1) as bundle:
         answers = bundle.generate(prompts, max_new_tokens=4, ignore_eos=True)
     for prompt, answer in zip(prompts, answers, strict=True):
-        chosen = tiny.logits(model, [prompt + answer])[0, len(prompt) - 1 : -1].argmax(1)
-        assert answer == chosen.tolist()
+        assert answer == greedy_after(model, prompt, answer)
+
+
+def greedy_after(model, prompt, answer):
+    return tiny.logits(model, [prompt + answer])[0, len(prompt) - 1 : -1].argmax(1).tolist()
+
+
+def test_a_hybrid_takes_drafts_earlier_turns_and_a_kept_adapter(tmp_path):
+    family, sizes = "qwen3_5_text", MODELS["qwen3_5_text"][1] | {"max_position_embeddings": 1024}
+    base = tiny.model(family, **sizes)
+    tuned = tiny.adapt(base)
+    kept = {"tuned": tiny.save(tuned, tmp_path / "adapter")}
+    folder = tiny.save(base, tmp_path / "base")
+    lora_graph.compile(folder, ranks=2, out=tmp_path / "bundle", keep_adapters=kept, verify=False)
+    # Longer than a chunk, and with every token in it, so that each step has a draft to reject.
+    prompt = tiny.ids(1, 600)[0].tolist()
+    options = {"max_new_tokens": 8, "ignore_eos": True, "speculate": True}
+    with load(tmp_path / "bundle", threads=1) as bundle:
+        for model, adapter in ((base, None), (tuned, "tuned")):
+            (answer,) = bundle.generate([prompt], adapter=adapter, **options)
+            assert answer == greedy_after(model, prompt, answer)
+        turn = [*prompt, *answer, 7, 8]
+        (answer,) = bundle.generate([turn], adapter="tuned", **options)
+    assert answer == greedy_after(tuned, turn, answer)
+
+
+def test_a_hybrid_classifies_padded_rows(tmp_path):
+    auto = transformers.AutoModelForSequenceClassification
+    model = tiny.adapt(tiny.model("qwen3_next", auto, **MODELS["qwen3_5_text"][1]))
+    lora_graph.compile(model, ranks=2, out=tmp_path / "bundle", verify=False)
+    mask = np.arange(9) < np.array([[9], [4]])
+    given = {"input_ids": (tiny.ids(2, 9, 120) + 3) * mask, "attention_mask": mask.astype(int)}
+    with load(tmp_path / "bundle", threads=1) as bundle:
+        tiny.assert_matches(bundle.run(given)["logits"], tiny.logits(model, **given))
 
 
 class Written(nn.Module):
