@@ -10,7 +10,8 @@ import transformers
 from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct"
+KEPT = {"135M": 8, "1B": 8}
 LLAMA = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}
 SHAPES = {
     "1B": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16},
@@ -24,7 +25,7 @@ def random_llama(name, folder):
     config = transformers.LlamaConfig(**LLAMA, **SHAPES[name], **tied, dtype="bfloat16")
     config.architectures = ["LlamaForCausalLM"]
     config.save_pretrained(folder)
-    transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(SMOL.format("135M")).save_pretrained(folder)
     with torch.device("meta"):
         shapes = {n: p.shape for n, p in transformers.LlamaForCausalLM(config).named_parameters()}
     shards, size = [[]], 0
@@ -74,6 +75,7 @@ if __name__ == "__main__":
         random_llama(name, folder / "base")
     else:
         patterns = ["*.json", "*.txt", "model.safetensors"]
-        snapshot_download(SMOL, local_dir=folder / "base", allow_patterns=patterns)
-    for copy in ("adapter", "adapter2"):
+        snapshot_download(SMOL.format(name), local_dir=folder / "base", allow_patterns=patterns)
+    for copy in ["adapter", *(f"kept{index}" for index in range(KEPT.get(name, 0)))]:
         adapter(folder / "base", folder / copy)
+    (folder / "made").touch()
