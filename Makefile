@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# Pinned, so that pip takes a CPU build of it where one is offered, and not gigabytes of CUDA.
+TORCH ?= 2.13.0
 BIN := .venv/bin
 
 .PHONY: demo test lint types benchmark
@@ -27,5 +29,5 @@ benchmark: .venv/installed
 
 .venv/installed: pyproject.toml requirements/*.txt
 	test -d .venv || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --editable ".[dev]" "torch==$(TORCH)"
 	touch $@
