@@ -15,6 +15,7 @@ from safetensors.torch import save
 from lora_graph.errors import InputError
 from lora_graph.export.graphs import RankGraphs, write_runnable
 from lora_graph.export.heads import head_of, head_tensors
+from lora_graph.export.text import text_settings
 from lora_graph.manifest import Manifest
 from lora_graph.manifest.bundle import KeptAdapter, rank_folder, stamp
 from lora_graph.manifest.task import Task
@@ -82,6 +83,8 @@ def _changes(source: Source, adapter: Source, head: Collection[str]) -> Changes:
     """The updates that turn `source` into `adapter`, but for the parameters in `head`."""
     if _text(source) != _text(adapter):
         raise NotLowRank("its tokens, stop tokens or chat template")
+    if source.generation != adapter.generation:
+        raise NotLowRank("the settings of its generation_config.json")
     if pooling(source.task) != pooling(adapter.task):
         raise NotLowRank("its pooling")
     paths = sorted((source.weights.keys() | adapter.weights.keys()) - set(head))
@@ -105,10 +108,10 @@ def pooling(task: Task | None) -> tuple[list[str], bool]:
 def _text(source: Source) -> tuple[object, ...]:
     if (loaded := source.tokenizer) is None:
         return (sorted(source.stop_tokens),)
-    vocabulary = loaded.backend_tokenizer.get_vocab()
+    vocabulary, settings = loaded.backend_tokenizer.get_vocab(), text_settings(loaded)
     # Trainers pick a padding token, which generation never uses.
-    special = {**loaded.special_tokens_map, "pad_token": None}
-    return sorted(source.stop_tokens), vocabulary, loaded.chat_template, special, loaded.encode("a")
+    settings.special_tokens.pop("pad_token", None)
+    return sorted(source.stop_tokens), vocabulary, settings, loaded.encode("a")
 
 
 def _equal(first: Recipe | None, second: Recipe | None) -> bool:

@@ -7,11 +7,12 @@ from typing import Any, cast
 from lora_graph.errors import InputError
 from lora_graph.models import tasks, text_tasks
 from lora_graph.models.folders import Folder, cached_folder
+from lora_graph.models.generation import generation_settings
 from lora_graph.models.pretrained import quietly
 from lora_graph.models.saved import MODEL_CONFIG, Saved
 from lora_graph.models.sentence import Pipeline
 from lora_graph.models.source import Source
-from lora_graph.models.text import has_vocabulary, load_tokenizer, stop_tokens
+from lora_graph.models.text import has_vocabulary, load_tokenizer, run_folder, stop_tokens
 from lora_graph.private.transformers import commit_of
 
 _GENERATOR_INPUTS = {"input_ids", "attention_mask"}
@@ -42,7 +43,7 @@ def describe(
         config.return_dict = True
     if model.main_input_name == "input_ids":
         base = saved.folder if saved else _origin(source)
-        _add_text(source, base, adapter)
+        _add_text(source, base, adapter, live=saved is None)
         if text_tasks.is_classifier(model):
             # An adapter does not record the padding token that its trainer took from the tokenizer.
             pad = getattr(source.tokenizer, "pad_token_id", None) if adapter else None
@@ -54,9 +55,17 @@ def describe(
         _note_other_base(source, saved, adapter)
 
 
-def _add_text(source: Source, base: Folder | None, adapter: Saved | None) -> None:
+def _add_text(source: Source, base: Folder | None, adapter: Saved | None, live: bool) -> None:
     model: Any = source.module
-    folders = [folder for folder in (base, adapter and adapter.folder) if folder]
+    run = run_folder(adapter.folder) if adapter else None
+    folders = [folder for folder in (base, run, adapter and adapter.folder) if folder]
+    if run and source.tokenizer is None:
+        source.notes.append(f"The adapter has no tokenizer, so that of {run} above it is used.")
+    if model.can_generate():
+        # A live model holds its own settings, which its user may have changed.
+        later = folders[1:] if live and base else folders
+        source.generation, notes = generation_settings(model if live else None, later)
+        source.notes += notes
     if source.tokenizer is None:
         with quietly():
             source.tokenizer = load_tokenizer(model.config, folders)
@@ -67,7 +76,7 @@ def _add_text(source: Source, base: Folder | None, adapter: Saved | None) -> Non
             model, tasks.vocabulary_rows(model), source.tokenizer, folders
         )
     if source.causal_lm and source.tokenizer is not None and adapter:
-        _check_added_tokens(source, adapter.folder)
+        _check_added_tokens(source, run or adapter.folder)
     if source.tokenizer is not None and not hasattr(source.tokenizer, "backend_tokenizer"):
         source.notes.append(
             f"{type(source.tokenizer).__name__} has no tokenizer.json form, so the bundle works "

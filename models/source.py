@@ -10,6 +10,7 @@ from torch import nn
 
 from lora_graph.manifest.bundle import Pin
 from lora_graph.manifest.task import Task
+from lora_graph.manifest.text import GenerationSettings
 from lora_graph.weights.recipes import Recipe, Update
 
 
@@ -50,5 +51,6 @@ class Source:
     task: Task | None = None
     tokenizer: Any = None  # a loaded transformers tokenizer, or a text.PlainTokenizer
     stop_tokens: list[int] = field(default_factory=list)
+    generation: GenerationSettings | None = None
     # Sentences for the report, such as a base other than the one that the adapter names.
     notes: list[str] = field(default_factory=list)

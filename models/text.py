@@ -22,8 +22,8 @@ _VOCABULARIES = [
 _SETTINGS = ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
 _TEMPLATE = "chat_template.jinja"
 _PROCESSOR_TEMPLATE = "chat_template.json"
-_GENERATION = "generation_config.json"
-TEXT_FILES = [_FAST, *_VOCABULARIES, *_SETTINGS, _TEMPLATE, _PROCESSOR_TEMPLATE, _GENERATION]
+GENERATION_FILE = "generation_config.json"
+TEXT_FILES = [_FAST, *_VOCABULARIES, *_SETTINGS, _TEMPLATE, _PROCESSOR_TEMPLATE, GENERATION_FILE]
 
 
 @dataclass
@@ -60,6 +60,15 @@ def given_tokenizer(tokenizer: Any) -> Any:
 
 def has_vocabulary(folder: Folder) -> bool:
     return not folder.files.isdisjoint([_FAST, *_VOCABULARIES])
+
+
+def run_folder(adapter: Folder) -> Folder | None:
+    """PEFT saves a named adapter, and a Trainer a checkpoint, one folder below the tokenizer."""
+    if has_vocabulary(adapter) or (above := adapter.parent) is None:
+        return None
+    is_model = above.has_any("model.safetensors", "pytorch_model.bin")
+    has_text = has_vocabulary(above) or _TEMPLATE in above.files
+    return above if has_text and not is_model else None
 
 
 def load_tokenizer(config: Any, folders: list[Folder]) -> Any:
@@ -108,8 +117,8 @@ def _template(folder: Folder) -> Any:
 def stop_tokens(model: Any, rows: int, tokenizer: Any, folders: Iterable[Folder]) -> list[int]:
     holders = (getattr(model, "generation_config", None), model.config.get_text_config(), tokenizer)
     found = [getattr(holder, "eos_token_id", None) for holder in holders]
-    found += [folder.json(_GENERATION).get("eos_token_id") for folder in folders]
+    found += [folder.json(GENERATION_FILE).get("eos_token_id") for folder in folders]
     tokens = [token for one in found for token in (one if isinstance(one, list) else [one])]
     if wrong := [token for token in tokens if not isinstance(token, int | None)]:
-        raise InputError(f"The eos_token_id {wrong[0]!r} is no token's id. Mend {_GENERATION}.")
+        raise InputError(f"The eos_token_id {wrong[0]!r} is no token's id. Mend {GENERATION_FILE}.")
     return sorted({token for token in tokens if token is not None and 0 <= token < rows})

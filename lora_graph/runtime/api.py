@@ -4,14 +4,14 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Self, TypeGuard
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from lora_graph.errors import InputError, LoraGraphError, RankError
-from lora_graph.manifest.bundle import TOKENIZER_FILE
 from lora_graph.manifest.graphs import Entry
+from lora_graph.manifest.text import GenerationSettings
 from lora_graph.runtime.bundle import Bundle
 from lora_graph.runtime.cache.prefixes import Reuse
 from lora_graph.runtime.engine.engine import Engine
@@ -22,16 +22,12 @@ from lora_graph.runtime.engine.runner import Runner
 from lora_graph.runtime.execute.buffers import Arrays
 from lora_graph.runtime.execute.factors import Adapter
 from lora_graph.runtime.execute.ranks import Ranks
-from lora_graph.runtime.inputs import as_array, check_inputs
+from lora_graph.runtime.inputs import check_inputs
+from lora_graph.runtime.prompts import ContextError, Prepared, Prompt, Prompts
 from lora_graph.runtime.tasks.encoder import Encoder, Item
-from lora_graph.runtime.text.tokenizer import Messages, Numerals, TextStream, Tokenizer
+from lora_graph.runtime.text.tokenizer import Tokenizer
 
-# Text, token ids, or a chat.
-Prompt = str | Sequence[int] | np.ndarray | Messages
-
-
-class ContextError(InputError):
-    """A prompt is too long for the model."""
+__all__ = ["ContextError", "Model", "Prompt"]
 
 
 class Model:
@@ -43,13 +39,14 @@ class Model:
         runner: Runner,
         engine: Engine | None,
         open_ranks: Callable[[Bundle, Entry], Ranks],
+        trust_special_tokens: bool = False,
     ) -> None:
         self.bundle, self.manifest, self.transport = bundle, bundle.manifest, runner.transport
         self._runner: Runner | None = runner
         self._engine, self._open_ranks = engine, open_ranks
         self._lock, self._turnstile = threading.RLock(), threading.Lock()
-        text = self.manifest.text
-        self.tokenizer = Tokenizer(text, bundle.read(TOKENIZER_FILE)) if text else Numerals()
+        self.tokenizer = Tokenizer.of(bundle, trust_special_tokens)
+        self._prompts = engine and Prompts(self.manifest, self.tokenizer, engine)
         self.adapters = _open_adapters(bundle, runner)
         self._encoder = self.manifest.task and Encoder(bundle, self._forward)
 
@@ -68,6 +65,16 @@ class Model:
             )
         assert self._engine is not None
         return self._engine
+
+    @property
+    def prompts(self) -> Prompts:
+        assert self.engine and self._prompts
+        return self._prompts
+
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """Options that sample as the model's generation_config.json says."""
+        return (self.manifest.generation or GenerationSettings()).sampling
 
     @property
     def encoder(self) -> Encoder:
@@ -107,19 +114,19 @@ class Model:
         return self._forward(feeds, [x.name for x in self.manifest.outputs], kept)
 
     def generate(
-        self, prompts: Iterable[Prompt], max_new_tokens: int = 256, **options: Any
+        self, prompts: Iterable[Prompt], max_new_tokens: int | None = None, **options: Any
     ) -> list[list[int]]:
         """The new ids of each prompt, with the stop token if one ended it. See `Options`."""
-        checked = Options.checked(max_new_tokens=max_new_tokens, **options)
+        checked = self.prompts.options(max_new_tokens=max_new_tokens, **options)
         return [completion.tokens for completion in self._complete(prompts, checked, text=False)]
 
     def complete(self, prompts: Iterable[Prompt], **options: Any) -> list[Completion]:
         """As `generate`, with the text, the log-probabilities and the reason for stopping."""
-        return self._complete(prompts, Options.checked(**options), text=True)
+        return self._complete(prompts, self.prompts.options(**options), text=True)
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[Completion]:
         """One prompt's completion in pieces, as it grows. Closing the iterator ends the work."""
-        return self._pieces(self.request(prompt, Options.checked(**options)))
+        return self._pieces(self.request(prompt, self.prompts.options(**options)))
 
     def logits(self, tokens: Sequence[int], prefill: int, adapter: str | None = None) -> np.ndarray:
         """[tokens, vocab] as generation computes them: `prefill` at once, then one at a time."""
@@ -160,56 +167,30 @@ class Model:
             runner.use(ranks)
             self.bundle, self.manifest, self.adapters = bundle, bundle.manifest, adapters
 
-    def encode(self, prompt: Prompt, new_tokens: int = 1) -> list[int]:
+    def encode(
+        self, prompt: Prompt, new_tokens: int = 1, options: Options | None = None
+    ) -> list[int]:
         """A prompt's ids, checked against the vocabulary, and for room in the context."""
-        engine = self.engine
-        if _is_chat(prompt):
-            prompt = self._tokenise(self.tokenizer.render_chat(prompt), add_special_tokens=False)
-        elif isinstance(prompt, str):
-            prompt = self._tokenise(prompt, add_special_tokens=True)
-        ids = as_array("The prompt", prompt)
-        if ids.size == 0:
-            raise InputError("The prompt is empty. Give it at least one token.")
-        if ids.ndim != 1 or ids.dtype.kind not in "iu":
-            raise InputError("A prompt is a string, a list of token ids or a list of messages.")
-        if len(ids) + new_tokens > engine.context:
-            raise ContextError(
-                f"The prompt's {len(ids)} tokens and {new_tokens} more do not fit the model's "
-                f"context of {engine.context}. Shorten the prompt, or ask for fewer tokens."
-            )
-        check_inputs(self.manifest, {engine.runner.decoder.ids: ids[None]})
-        return ids.tolist()
+        return self.prompts.encode(prompt, options or Options(), new_tokens).ids
+
+    def prepare(self, prompt: Prompt, options: Options) -> Prepared:
+        """All the work on a prompt that can end in a refusal. One rank may do it for the others."""
+        self.adapter(options.adapter)
+        return self.prompts.prepare(prompt, options)
 
     def request(
         self,
-        prompt: Prompt,
+        prompt: Prompt | Prepared,
         options: Options,
         text: bool = True,
         *,
-        chat: bool = False,
         reuse: Reuse | None = None,
         family: Hashable = None,
     ) -> Request:
         """A checked request, ready for the engine."""
-        adapter, engine = self.adapter(options.adapter), self.engine
-        ids, stream = self.encode(prompt, min(options.max_new_tokens, 1)), None
-        if text or options.stop:
-            # An answer starts afresh, where a plain prompt is continued.
-            stream = TextStream(
-                self.tokenizer, [] if chat or _is_chat(prompt) else ids, options.stop
-            )
-        request = Request(
-            ids,
-            options,
-            min(engine.context, len(ids) + options.max_new_tokens),
-            stop_tokens=[] if options.ignore_eos else engine.runner.decoder.stop_tokens,
-            text=stream,
-            adapter=adapter,
-            reuse=reuse or Reuse(),
-            family=family,
-        )
-        engine.check_fit(request)
-        return request
+        prepared = prompt if isinstance(prompt, Prepared) else self.prepare(prompt, options)
+        adapter = self.adapter(options.adapter)
+        return self.prompts.request(prepared, options, adapter, text, reuse, family)
 
     def advance(self) -> None:
         """Give the engine one turn."""
@@ -218,7 +199,7 @@ class Model:
 
     def close(self) -> None:
         with self._turn():
-            self._runner, self._engine, self.adapters = None, None, {}
+            self._runner, self._engine, self._prompts, self.adapters = None, None, None, {}
 
     def __enter__(self) -> Self:
         return self
@@ -229,16 +210,6 @@ class Model:
     def _forward(self, feeds: Arrays, outputs: Sequence[str], adapter: Adapter | None) -> Arrays:
         with self._running():
             return self.runner.forward(feeds, outputs, adapter)
-
-    def _tokenise(self, text: str, add_special_tokens: bool) -> list[int]:
-        """A text far past the context is refused from its start, which saves time and memory."""
-        context = self.engine.longest
-        start = text[: 16 * context]
-        if len(start) < len(text) and len(self.tokenizer.encode(start)) > 2 * context:
-            raise ContextError(
-                f"The prompt has over twice the model's context of {context} tokens. Shorten it."
-            )
-        return self.tokenizer.encode(text, add_special_tokens)
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -306,7 +277,3 @@ class Model:
 
 def _open_adapters(bundle: Bundle, runner: Runner) -> dict[str, Adapter]:
     return {x: Adapter(bundle, x, runner.ranks.held) for x in bundle.manifest.kept_adapters}
-
-
-def _is_chat(prompt: Prompt) -> TypeGuard[Messages]:
-    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)

@@ -42,6 +42,7 @@ def load(
     batch_invariant: bool = False,
     draft_examples: str | os.PathLike[str] | None = None,
     draft_model: str | os.PathLike[str] | None = None,
+    trust_special_tokens: bool = False,
 ) -> Model:
     """Open a bundle. Under MPI, every rank makes the same calls and gets the same results.
 
@@ -57,6 +58,7 @@ def load(
         some cost in speed. Without it, a near tie may fall either way.
     draft_examples: a file of chats like those to come, whose answers help to guess the model's.
     draft_model: the bundle of a smaller model with the same tokens, which guesses them too.
+    trust_special_tokens: read one that a user's or a tool's message spells out as that token.
     """
     link = open_transport(transport)
     with link.together():
@@ -92,7 +94,7 @@ def load(
         )
         engine = Engine(runner, limits, prefix_cache_mb << 20)
     with link.together():
-        model = Model(opened, runner, engine, open_ranks)
+        model = Model(opened, runner, engine, open_ranks, trust_special_tokens)
         opened.check_unchanged()
     if engine and chosen.name != CPU:
         with link.together():

@@ -53,7 +53,7 @@ def answer(
         rows = [_encode(model, prompt, number) for number, prompt in enumerate(prompts, 1)]
         kept = manifest.kept_adapters.get(adapter or "")
         eager = Eager(reopen(manifest.model, kept.source if kept else manifest.adapter), manifest)
-        ours = model.generate(rows, max_new_tokens, adapter=adapter)
+        ours = model.generate(rows, max_new_tokens, adapter=adapter, use_generation_config=False)
         context = model.engine.context
     budgets = [min(max_new_tokens, context - len(row)) for row in rows]
     adapted = _generate(eager, decoder, rows, budgets, "The adapted model")

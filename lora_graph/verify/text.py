@@ -3,9 +3,9 @@
 from typing import Any
 
 from lora_graph.errors import InputError, VerificationError
-from lora_graph.manifest.bundle import TOKENIZER_FILE
 from lora_graph.models.source import Source
 from lora_graph.runtime.bundle import Bundle
+from lora_graph.runtime.text.messages import adapt
 from lora_graph.runtime.text.tokenizer import Tokenizer
 
 TEXTS = [
@@ -35,8 +35,7 @@ def check_text(source: Source, bundle: Bundle) -> list[str]:
     if theirs is None or manifest.text is None:
         return []
 
-    assert bundle.manifest.text is not None
-    ours = Tokenizer(bundle.manifest.text, bundle.read(TOKENIZER_FILE))
+    ours = Tokenizer.of(bundle)
     # transformers warns of a text that is longer than the model takes.
     quiet = {"verbose": False} if callable(theirs) else {}
     for text in [*TEXTS, " and ".join(map(str, theirs.special_tokens_map.values()))]:
@@ -44,14 +43,17 @@ def check_text(source: Source, bundle: Bundle) -> list[str]:
     if not (theirs.chat_template and hasattr(theirs, "apply_chat_template")):
         return []
     checked = [_check_chat(ours, theirs, chat) for chat in CHATS]
+    if manifest.decoder:
+        _check_words_arrive(ours)
     return [] if any(checked) else ["The chat template refuses plain chats, and was not checked."]
 
 
 def _check_chat(ours: Tokenizer, theirs: Any, chat: list[dict[str, str]]) -> bool:
     def expected() -> list[int]:
-        return theirs.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+        return theirs.apply_chat_template(given, add_generation_prompt=True, return_dict=False)
 
     try:
+        given = adapt(chat, ours.chat.format)  # transformers leaves strings or parts to its caller.
         before = expected()
     except Exception:  # A template may refuse a system turn, say, in any way that it likes.
         return False
@@ -63,6 +65,20 @@ def _check_chat(ours: Tokenizer, theirs: Any, chat: list[dict[str, str]]) -> boo
     if ids != before:  # Templates print the time, which may just have moved on.
         _compare(ids, expected(), subject)
     return True
+
+
+def _check_words_arrive(ours: Tokenizer) -> None:
+    """Equal ids prove nothing where transformers drops a user's words too."""
+    for contents in (TEXTS[:2], [[{"type": "text", "text": words}] for words in TEXTS[:2]]):
+        try:
+            first, second = (ours.render_chat([{"role": "user", "content": x}]) for x in contents)
+        except InputError:
+            continue  # A caller is told so too.
+        if first == second:
+            raise VerificationError(
+                "The chat template drops a user's words, whether they come as a string or in "
+                "parts. Mend the template, or remove it to serve plain prompts."
+            )
 
 
 def _compare(ours: list[int], theirs: list[int], subject: str) -> None:

@@ -1,6 +1,7 @@
 from types import SimpleNamespace
 
 import pytest
+import styles
 import tiny
 
 import lora_graph
@@ -36,3 +37,16 @@ def compiled(tmp_path):
         return load(out, threads=1, **options)
 
     return compile_and_load
+
+
+@pytest.fixture(scope="session")
+def talker(tmp_path_factory):
+    """A two-rank bundle whose tokenizer spells any text, and whose template has tools."""
+    folder, tokenizer = tmp_path_factory.mktemp("talker"), styles.tokenizer()
+    sizes = {"vocab_size": styles.VOCABULARY, "max_position_embeddings": 2048}
+    base = tiny.model(**sizes, eos_token_id=tokenizer.eos_token_id, num_hidden_layers=1)
+    lora_graph.compile(
+        str(tiny.save(base, folder / "base", tokenizer)), ranks=2, out=folder / "out"
+    )
+    with load(folder / "out", threads=1, prefix_cache_mb=8) as model:
+        yield model

@@ -6,8 +6,9 @@ from tokenizers import decoders, models
 
 from lora_graph import InputError
 from lora_graph.manifest.text import Text
-from lora_graph.runtime.text.chat import ChatTemplate
-from lora_graph.runtime.text.tokenizer import TextStream, Tokenizer
+from lora_graph.runtime.text.stream import TextStream
+from lora_graph.runtime.text.template import ChatTemplate
+from lora_graph.runtime.text.tokenizer import Tokenizer
 
 CHAT = [{"role": "user", "content": "a <b> & {{ 7 * 7 }} é"}, {"role": "assistant", "content": "c"}]
 WORDS = ["▁the", "▁cat", "s", "▁"]
@@ -29,8 +30,8 @@ def streamed(tokenizer, tokens, context=(), stop=()):
     stream, texts = TextStream(tokenizer, context, stop), []
     for token in tokens:
         if not stream.stopped:
-            texts.append(stream.push(token))
-    return [*texts, stream.flush()]
+            texts.append(stream.push(token).text)
+    return [*texts, stream.flush().text]
 
 
 def test_a_stream_holds_back_half_a_character(pieces):
@@ -86,3 +87,12 @@ def test_templates_have_the_dialect_of_transformers():
 def test_a_template_that_fails_or_leaves_the_sandbox_is_refused(template, cause):
     with pytest.raises(InputError, match=cause):
         ChatTemplate(Text(chat_template=template)).render(CHAT)
+
+
+def test_an_answer_after_characters_in_bytes_is_its_decoded_ids(pieces):
+    for answer in ([257], [*"京".encode(), 257], [*"é🐈".encode()]):
+        prompt = [256, *"東京都".encode()]
+        text = "".join(streamed(pieces, answer, context=prompt))
+        assert pieces.decode(prompt) + text == pieces.decode(prompt + answer)
+    assert (pieces.token_bytes(0xE6), pieces.token_bytes(257)) == (b"\xe6", b" cat")
+    assert pieces.spell([256, *"東京".encode(), 257])[1] == [0, 3, 3, 3, 4, 4, 4, 5]

@@ -3,19 +3,23 @@
 import random
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 import numpy as np
 
 from lora_graph.errors import LoraGraphError, RankError
 from lora_graph.runtime.cache.prefixes import Reuse
-from lora_graph.runtime.engine.drafters import Drafter
+from lora_graph.runtime.engine.drafters import Draft, Drafter, best_draft
 from lora_graph.runtime.engine.options import Options
 from lora_graph.runtime.engine.sampling import Logprob, Vocabulary
 from lora_graph.runtime.execute.factors import Adapter
-from lora_graph.runtime.text.tokenizer import TextStream
+from lora_graph.runtime.text.reply import Reply
+from lora_graph.runtime.text.stream import TextStream
 
-FinishReason = Literal["stop", "length", "cancelled", "error"]
+if TYPE_CHECKING:
+    from lora_graph.runtime.engine.grammar import Guide
+
+FinishReason = Literal["stop", "tool_calls", "length", "cancelled", "error"]
 
 
 class Processor(Protocol):
@@ -27,18 +31,19 @@ class Processor(Protocol):
 
 
 @dataclass
-class Completion:
+class Completion(Reply):
     """What was generated; in a stream, since the last piece."""
 
     tokens: list[int] = field(default_factory=list)  # with the stop token, if one ended it
-    text: str = ""  # without the stop token or stop string
     logprobs: list[Logprob] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     prompt_logprobs: list[Logprob] = field(default_factory=list)  # from its second token on
+    offsets: list[int] = field(default_factory=list)  # with logprobs: each token's first character
 
     def extend(self, piece: "Completion") -> None:
         self.tokens += piece.tokens
-        self.text += piece.text
+        self.add(piece)
+        self.offsets += piece.offsets
         self.logprobs += piece.logprobs
         self.prompt_logprobs += piece.prompt_logprobs
         self.finish_reason = piece.finish_reason
@@ -55,10 +60,12 @@ class Request:
     adapter: Adapter | None = None
     processors: Sequence[Processor] = ()
     drafters: Sequence[Drafter] = ()
+    guide: "Guide | None" = None  # Its mask comes after all other processors.
     reuse: Reuse = field(default_factory=Reuse)
     family: Hashable = None  # Requests of one family have one prompt, which is read only once.
 
     def __post_init__(self) -> None:
+        self.processors = [*self.processors, *filter(None, [self.guide])]
         self.prompt_length = len(self.tokens)
         self.seen = 0  # tokens that its row of the pool holds
         self.reused = 0  # of those, the ones that came from an earlier request
@@ -97,6 +104,12 @@ class Request:
         for processor in self.processors:
             processor(self.tokens + guesses if guesses else self.tokens, scores, ids)
 
+    def draft(self, limit: int) -> Draft:
+        guess = best_draft(self.drafters, self.tokens, limit)
+        if self.guide and self.options.speculate:
+            return self.guide.draft(self.tokens, limit, guess)
+        return guess
+
     def choose(self, logits: np.ndarray, vocabulary: Vocabulary) -> int | None:
         """Append the next token, and return it unless the request ends here."""
         scores = logits = vocabulary.columns(logits)
@@ -107,16 +120,23 @@ class Request:
         self._news.tokens.append(token)
         if self.options.logprobs is not None:
             self._news.logprobs.append(vocabulary.logprob(logits, token, self.options.logprobs))
+            self._news.offsets += [self.text.offset(token)] if self.text else []
         if self.text and token not in self.stop_tokens:
-            self._news.text += self.text.push(token)
-        if token in self.stop_tokens or (self.text and self.text.stopped):
+            self._news.add(self.text.push(token))
+        if (
+            token in self.stop_tokens
+            or (self.text and self.text.stopped)
+            or (self.guide and self.guide.is_complete(self.tokens))
+        ):
             self.finish("stop")
         self._finish_at_length()
         return None if self.finish_reason else token
 
     def finish(self, reason: FinishReason) -> None:
         if not self.finish_reason:
-            self._news.text += self.text.flush() if self.text and not self.error else ""
+            if self.text and not self.error:
+                self._news.add(self.text.flush())
+                reason = "tool_calls" if reason == "stop" and self.text.called else reason
             self.finish_reason = self._news.finish_reason = reason
 
     def fail(self, error: BaseException) -> None:

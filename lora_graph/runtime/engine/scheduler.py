@@ -12,7 +12,7 @@ from functools import cached_property
 
 from lora_graph.manifest.graphs import Decoder
 from lora_graph.runtime.cache.kinds import Footprint
-from lora_graph.runtime.engine.drafters import LONGEST_DRAFT, Draft, best_draft
+from lora_graph.runtime.engine.drafters import LONGEST_DRAFT, Draft
 from lora_graph.runtime.engine.drafters.costs import StepCosts
 from lora_graph.runtime.engine.request import Request
 from lora_graph.runtime.engine.runner import Row, Step
@@ -210,7 +210,7 @@ def _draft(work: Work, room: int) -> Draft:
     if limit < 1 or work.past + len(work.tokens) < len(request.tokens):
         return Draft()
     try:
-        return best_draft(request.drafters, request.tokens, limit)
+        return request.draft(limit)
     except Exception as error:
         request.fail(error)
         return Draft()

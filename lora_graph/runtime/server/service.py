@@ -12,6 +12,7 @@ from lora_graph.manifest.schema import Schema
 from lora_graph.runtime.api import Model
 from lora_graph.runtime.engine.options import Options
 from lora_graph.runtime.engine.request import Completion, Request
+from lora_graph.runtime.prompts import Prepared
 
 # An idle server still meets this often, to learn of a rank that was told to stop.
 _IDLE_SECONDS = 0.25
@@ -69,7 +70,8 @@ class Service:
         with self.model.transport.in_step():
             while not (turn := self._next_turn()).last:
                 for order in turn.orders:
-                    request = self.model.request(order.prompt, order.options, chat=order.chat)
+                    prepared = Prepared(ids=order.prompt, chat=order.chat)
+                    request = self.model.request(prepared, order.options)
                     self._requests[order.number] = request
                     self.model.engine.add(request)
                 for number in self._requests.keys() & turn.cancelled:
