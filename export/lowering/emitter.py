@@ -12,7 +12,8 @@ from torch import fx
 
 from lora_graph.graph.kinds import op_of
 from lora_graph.graph.program import name_of, recipe_of
-from lora_graph.weights.recipes import Recipe
+from lora_graph.weights.read import read
+from lora_graph.weights.recipes import Recipe, parameters
 from lora_graph.weights.storage import Part, parts
 
 MICROSOFT = "com.microsoft"
@@ -61,7 +62,12 @@ class Emitter:
         """The name of `node`'s value; "" for an optional input that is None."""
         if node is None:
             return ""
-        return self.weight(node)[0] if recipe_of(node) else self.values[node]
+        if not (recipe := recipe_of(node)):
+            return self.values[node]
+        if recipe.dtype == torch.int64 and recipe.shape in ((), (1,)) and not parameters(recipe):
+            # ONNX Runtime takes such a number for a size, and cannot read it from another file.
+            return self.constant(read(recipe).numpy())
+        return self.weight(node)[0]
 
     def op(self, op_type: str, *inputs: Any, domain: str = "", **attributes: Any) -> str:
         """Inputs are names, fx nodes, None or numpy arrays."""
