@@ -50,19 +50,24 @@ def publish(
         notes = manifest.notes[len(source.notes) :]
         serial.save(folder / RECIPES_FILE, plans, model, custom_passes, arguments, notes)
         write_text(source, folder, manifest)
-        seal(folder, manifest, source, kept, verify)
+        seal(folder, manifest, source, kept, plans, verify)
     return manifest
 
 
 def seal(
-    folder: Path, manifest: Manifest, source: Source, kept: Mapping[str, Source], verify: bool
+    folder: Path,
+    manifest: Manifest,
+    source: Source,
+    kept: Mapping[str, Source],
+    plans: Sequence[Plan],
+    verify: bool,
 ) -> None:
     """Write the manifest, and verify the bundle as it then stands."""
     list_files(folder, manifest)
     if verify:
         from lora_graph.verify.export import verify_export  # only now is ONNX Runtime needed
 
-        manifest.verdict = verify_export(source, folder, kept)
+        manifest.verdict = verify_export(source, folder, kept, plans)
         list_files(folder, manifest)
 
 

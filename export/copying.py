@@ -10,7 +10,7 @@ from lora_graph.export.listing import list_files
 from lora_graph.manifest import Manifest
 from lora_graph.manifest.bundle import WEIGHTS_FILE, rank_folder
 from lora_graph.runtime.bundle import Bundle
-from lora_graph.verify.record import record_file
+from lora_graph.runtime.record.stored import record_file
 from lora_graph.verify.replay import verify_bundle
 
 

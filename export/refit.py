@@ -16,7 +16,7 @@ from lora_graph.manifest.bundle import Pin
 from lora_graph.models.opening import locator, same_content
 from lora_graph.models.saved import Name, Saved, find_model
 from lora_graph.runtime.bundle import Bundle
-from lora_graph.verify.record import record_file
+from lora_graph.runtime.record.stored import record_file
 
 
 def refit(

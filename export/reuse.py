@@ -103,7 +103,7 @@ def add_kept(
     with copy_without(old, out, {*dropped, *kept}) as (folder, manifest):
         manifest.model, manifest.verdict = source.model, None
         write_kept(folder, manifest, kept, split, graphs)
-        seal(folder, manifest, source, kept, verify)
+        seal(folder, manifest, source, kept, plans, verify)
     return manifest
 
 

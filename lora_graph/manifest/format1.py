@@ -16,4 +16,6 @@ def migrate(manifest: dict[str, Any]) -> dict[str, Any]:
     for state in (state for shard in manifest["shards"] for state in shard.get("states", [])):
         state["in_place"] = state["kind"] == "appended"
         state["kind"] = "recurrent" if state["kind"] == "replaced" else state["kind"]
+    if (verdict := manifest.get("verdict")) and verdict.get("rms_with_int4") is not None:
+        verdict |= {"rms_error": verdict["rms_with_int4"], "rms_limit": None}
     return manifest | {"format_version": 2, "entry": "step" if decoder else "forward"}

@@ -59,24 +59,23 @@ def facts(summary: Summary, complete: bool) -> list[Fact]:
 
 
 def figures(verdict: Verdict) -> list[str]:
-    limit = "" if verdict.limit is None else f" (limit {verdict.limit:.1e})"
     lines = [
-        f"largest error {verdict.max_error:.1e} of the largest output{limit}, "
+        f"largest error {verdict.max_error:.1e} of the largest output{_limit(verdict.limit)}, "
         f"over {count(verdict.probes, 'probe')}"
     ]
+    if verdict.graph_error is not None:
+        lines.append(f"apart from rounding, {verdict.graph_error:.1e}{_limit(verdict.graph_limit)}")
     if verdict.rms_error is not None:
-        rms = f"{verdict.rms_error:.2g} (limit {verdict.rms_limit:.2g})"
-        if verdict.rms_with_int4 is not None:
-            rms = f"{verdict.rms_with_int4:.2g}; apart from the 4-bit weights' rounding, {rms}"
-        lines.append(f"rms error {rms}")
+        lines.append(f"rms error {verdict.rms_error:.2g}")
     if verdict.kl is not None:
-        lines.append(
-            f"KL divergence {verdict.kl:.2g} (limit {verdict.kl_limit:.2g}), "
-            f"top-1 agreement {verdict.top1:.0%} (at least {verdict.top1_limit:.0%})"
-        )
+        lines[-1] += f", KL divergence {verdict.kl:.2g}, top-1 agreement {verdict.top1:.0%}"
     if verdict.adapter_slope is not None:
         lines.append(f"{verdict.adapter_slope:.1%} of the adapter's effect survived")
     return lines
+
+
+def _limit(limit: float | None) -> str:
+    return "" if limit is None else f" (limit {limit:.1e})"
 
 
 def vocabulary_rows(shard: RankSummary) -> str:

@@ -13,8 +13,8 @@ from lora_graph.models.opening import reopen
 from lora_graph.progress import progress
 from lora_graph.runtime import load
 from lora_graph.runtime.text.prompt_file import Prompt
-from lora_graph.verify.limits import LIMITS
-from lora_graph.verify.reference import Eager
+from lora_graph.verify.judging.limits import EXACT
+from lora_graph.verify.reference.eager import Eager
 from lora_graph.verify.text import first_mismatch
 
 BATCH_TOKENS = 4096  # of prompts that share each pass over the reference's weights
@@ -74,7 +74,7 @@ def answer(
         chances = torch.from_numpy(logits).softmax(0).tolist()
         tokens = theirs[index], mine[index]
         choices = [Choice(t, text(row + theirs[:index], [t]), chances[t]) for t in tokens]
-        tie = LIMITS["fp32"].ceiling * np.abs(logits[np.isfinite(logits)]).max()
+        tie = EXACT.ceiling * np.abs(logits[np.isfinite(logits)]).max()
         is_fault = manifest.precision == "fp32" and logits[tokens[0]] - logits[tokens[1]] > tie
         return Difference(index, choices[0], choices[1], bool(is_fault))
 

@@ -1,35 +1,49 @@
 """Verifies a bundle against its sources: the model in eager torch, with the adapter unmerged."""
 
 import math
-from collections.abc import Mapping
-from contextlib import suppress
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from lora_graph.errors import LoraGraphError, VerificationError
+from lora_graph.errors import VerificationError
+from lora_graph.manifest.bundle import MODEL_FILE, rank_folder
 from lora_graph.manifest.verdict import Verdict
+from lora_graph.models.opening import reopen
 from lora_graph.models.source import Source
-from lora_graph.phrases import summary
 from lora_graph.runtime.bundle import Bundle
-from lora_graph.verify.compare import Comparison
-from lora_graph.verify.draw import draw_probes, example_probe
-from lora_graph.verify.effect import judge_folded, judge_kept
-from lora_graph.verify.files import check_collectives, has_router
-from lora_graph.verify.four_bits import FourBits
-from lora_graph.verify.limits import ROUTED_DRAWS, ROUTED_REPLAY_FLOOR
-from lora_graph.verify.probe import Outputs, Probe
-from lora_graph.verify.record import Record, Records, record_file, sketches
-from lora_graph.verify.reference import Eager
-from lora_graph.verify.replay import check_joined
-from lora_graph.verify.stagewise import run_stagewise
+from lora_graph.runtime.record.probe import Probe
+from lora_graph.runtime.record.replay import wrong_ranks
+from lora_graph.runtime.record.stored import Record, Records, record_file, sketches
+from lora_graph.verify.graphs import check_collectives, computes_in_halves, read_model, windows
+from lora_graph.verify.judging import limits
+from lora_graph.verify.judging.blame import first_difference
+from lora_graph.verify.judging.compare import Comparison, Mismatch, require_finite
+from lora_graph.verify.judging.effect import judge_folded, judge_kept
+from lora_graph.verify.judging.rounding import measure_loss
+from lora_graph.verify.judging.trial import BATCH, Findings, Trial
+from lora_graph.verify.probes.accepted import accepted
+from lora_graph.verify.probes.draw import draw_probes
+from lora_graph.verify.reference.eager import Eager
+from lora_graph.verify.reference.placing import as_fed, placeable
+from lora_graph.verify.reference.rounded import RoundedWeight, rounded_weights, saved_plans
 from lora_graph.verify.text import check_text
+from lora_graph.verify.twin.floats import written_floats
+from lora_graph.weights.quantised import Half
+from lora_graph.weights.serial import Parameters
+from lora_graph.weights.storage import Plan
 
-KEPT_PROBES = 2  # one row and a batch; a kept adapter has no part in what the others test
 
+def verify_export(
+    source: Source, folder: Path, kept: Mapping[str, Source], plans: Sequence[Plan] | None = None
+) -> Verdict:
+    """Check the bundle in `folder`, and store its record there. Raises VerificationError.
 
-def verify_export(source: Source, folder: Path, kept: Mapping[str, Source]) -> Verdict:
-    """Check the bundle in `folder`, and store its record there. Raises VerificationError."""
+    `plans` are what its weights were written from; by default, those that it has saved.
+    """
     bundle = Bundle(folder)
-    verdict, records = _verify(source, bundle, kept)
+    verdict, records = _verify(source, bundle, kept, plans)
     for adapter, record in records.items():
         record.write(folder / record_file(bundle.manifest, adapter))
     return verdict
@@ -37,90 +51,135 @@ def verify_export(source: Source, folder: Path, kept: Mapping[str, Source]) -> V
 
 def verify_from_pins(bundle: Bundle) -> Verdict:
     """Check a bundle against the sources that it names, and leave it as it is."""
-    from lora_graph.models.opening import reopen
-
     manifest = bundle.manifest
     kept = {name: reopen(manifest.model, k.source) for name, k in manifest.kept_adapters.items()}
-    return _verify(reopen(manifest.model, manifest.adapter), bundle, kept)[0]
+    source = reopen(manifest.model, manifest.adapter)
+    with tempfile.TemporaryDirectory() as scratch:  # Twins are written beside the weights.
+        copy = shutil.copytree(bundle.path, Path(scratch, "bundle"), copy_function=shutil.copyfile)
+        for folder in (copy, *copy.glob("*/")):
+            folder.chmod(0o700)
+        return _verify(source, Bundle(copy), kept, None)[0]
 
 
-def _verify(source: Source, bundle: Bundle, kept: Mapping[str, Source]) -> tuple[Verdict, Records]:
-    manifest = bundle.manifest
-    check_collectives(bundle, range(manifest.ranks))
-    notes = check_text(source, bundle)
-    routed = has_router(bundle)
-    *spare_seeds, last_seed = range(ROUTED_DRAWS if routed and manifest.precision == "fp32" else 1)
-    for seed in spare_seeds:
-        with suppress(VerificationError):
-            verdict, records = _compare(source, bundle, kept, routed, seed)
-            break
-    else:
-        verdict, records = _compare(source, bundle, kept, routed, last_seed)
-    verdict.notes += notes
-    check_joined(bundle, records)
-    return verdict, records
-
-
-def _compare(
-    source: Source,
-    bundle: Bundle,
-    kept: Mapping[str, Source],
-    routed: bool,
-    seed: int,
+def _verify(
+    source: Source, bundle: Bundle, kept: Mapping[str, Source], plans: Sequence[Plan] | None
 ) -> tuple[Verdict, Records]:
     manifest = bundle.manifest
+    check_collectives(bundle)
+    notes = check_text(source, bundle)
+    graph = read_model(bundle.path / rank_folder(0) / MODEL_FILE).graph
+    in_halves = manifest.precision != "fp32" and computes_in_halves(graph)
+    tolerance = limits.HALVES if in_halves else limits.EXACT
     eager = Eager(source, manifest)
-    probes, expected, notes = _expected(eager, seed)
-    few = probes[:KEPT_PROBES]
-    runs = [(probe, None) for probe in probes] + [(probe, name) for name in kept for probe in few]
-    results = iter(run_stagewise(bundle, runs))
-    four_bits = FourBits(bundle, source) if manifest.precision == "int4" else None
+    shared, left_exact = _share_rounding(bundle, eager, plans, in_halves)
+    comparisons = [Comparison(None, eager, shared, tolerance)]
+    for name, adapter in kept.items():
+        own, file = Eager(adapter, manifest), manifest.kept_adapters[name].file
+        comparisons.append(Comparison(name, own, as_fed(shared, own, file), tolerance))
 
-    def comparison(eager: Eager, probes: list[Probe], expected: list[Outputs]) -> Comparison:
-        ours = [next(results) for _ in probes]
-        return Comparison(eager, probes, ours, expected, routed, four_bits)
-
-    main = comparison(eager, probes, expected)
-    verdict = main.verdict()
-    verdict.notes += notes
-    judge_folded(verdict, main, bundle)
-    records: Records = {None: _record(main, verdict)}
-    for name, kept_source in kept.items():
-        eager = Eager(kept_source, manifest)
-        with_kept = comparison(eager, few, eager.run(few))
-        records[name] = _record(with_kept, judge_kept(verdict, with_kept, main, name))
-    return verdict, records
-
-
-def _expected(eager: Eager, seed: int) -> tuple[list[Probe], list[Outputs], list[str]]:
-    """The probes that the model itself can run, its outputs on them, and notes."""
-    drawn, notes = draw_probes(eager.source, eager.manifest, seed)
-    # A decoder's probes share their passes over the weights.
-    groups = [drawn] if eager.manifest.decoder else [[probe] for probe in drawn]
-    probes, expected, refusal = [], [], ""
-    for group in groups:
-        try:
-            expected += eager.run(group)
-            probes += group
-        except (LoraGraphError, MemoryError):
-            raise
-        except Exception as error:  # The user's forward may raise anything.
-            refusal = summary(error)
-            notes.append(f"The model itself refuses {group[0].name} ({refusal}).")
-    if probes:
-        return probes, expected, notes
-    if eager.manifest.decoder:
-        raise VerificationError(f"The model itself fails in eager torch: {refusal}.")
-    probes = [example_probe(eager.source)]
-    return probes, eager.run(probes), [f"Only the example inputs ran in the model ({refusal})."]
+    drawn, unreached = draw_probes(source, manifest, windows(graph))
+    with written_floats(left_exact) as floats:
+        trial = Trial(bundle, comparisons, floats)
+        for draw in range(1, limits.DRAWS + 1):
+            refusals = _expect(comparisons, drawn)
+            try:
+                found = trial.run()
+                break
+            except Mismatch as mismatch:
+                name, tie = mismatch.probe.name, mismatch.comparison.eager.closest_ties
+                if in_halves or draw == limits.DRAWS or tie[name] > limits.NEAR_TIE:
+                    raise _failure(trial, mismatch) from None
+                fresh = draw_probes(source, manifest, windows(graph), seed=draw)[0]
+                drawn = [b if a.name == name else a for a, b in zip(drawn, fresh, strict=True)]
+                notes.append(
+                    f"Verification passed on a retry: on {name}, {mismatch.problem}, but two of "
+                    "the model's experts nearly tied there, so that probe was drawn again."
+                )
+    verdict = _verdict(bundle, comparisons, found)
+    verdict.notes += [*unreached, *refusals, *notes]
+    return verdict, {x.adapter: _record(x, found) for x in comparisons}
 
 
-def _record(comparison: Comparison, verdict: Verdict) -> Record:
-    manifest, probes = comparison.manifest, comparison.probes
-    expected = [sketches(manifest, outputs) for outputs in comparison.expected]
-    record = Record(probes, expected, limit=0.0, trail=comparison.results[0].trail)
-    error = max(record.errors([sketches(manifest, outputs) for outputs in comparison.actual]))
+def _share_rounding(
+    bundle: Bundle, eager: Eager, plans: Sequence[Plan] | None, in_halves: bool
+) -> tuple[list[RoundedWeight], list[RoundedWeight]]:
+    """The rounded weights that the reference is given, and those that the twin takes exact."""
+    if bundle.manifest.precision == "fp32":
+        return [], []
+    plans = plans or saved_plans(bundle, Parameters(eager.source.weights, eager.source.updates))
+    weights = rounded_weights(bundle, plans)
+    if in_halves:  # An fp16 weight's error is no more than that of any other value.
+        weights = [weight for weight in weights if not isinstance(weight.recipe, Half)]
+    shared = placeable(eager, weights, plans)
+    return shared, [weight for weight in weights if weight not in shared]
+
+
+def _expect(comparisons: Sequence[Comparison], drawn: Sequence[Probe]) -> list[str]:
+    """Run the references. Returns notes."""
+    main, *kept = comparisons
+    with main.stored_weights():
+        main.probes, main.expected, notes = accepted(main.eager, drawn)
+    require_finite(main.expected)
+    for each in kept:
+        each.probes = main.probes[: BATCH + 1]  # It has no part in what the others test.
+        with each.stored_weights():
+            each.expected = each.eager.run(each.probes)
+        require_finite(each.expected)
+    return notes
+
+
+def _failure(trial: Trial, mismatch: Mismatch) -> VerificationError:
+    comparison, probe = mismatch.comparison, mismatch.probe
+    with comparison.stored_weights():
+        place = first_difference(
+            trial.bundle, trial.floats, comparison.eager, probe, comparison.adapter,
+            comparison.limit / 3 if comparison.tolerance is limits.EXACT else comparison.limit,
+        )  # fmt: skip
+    decoder = comparison.manifest.decoder
+    if mismatch.actual and not (decoder and decoder.preference):
+        place += wrong_ranks(comparison.manifest, mismatch.actual, mismatch.expected)
+    kept = f"With the kept adapter {comparison.adapter!r}: " if comparison.adapter else ""
+    return VerificationError(
+        f"{kept}The bundle does not compute what the model computes: on {probe.name}, "
+        f"{mismatch.problem}. {place}".rstrip()
+    )
+
+
+def _verdict(bundle: Bundle, comparisons: Sequence[Comparison], found: Findings) -> Verdict:
+    (main, *kept), sharp = comparisons, found.sharp.by_adapter
+    verdict = Verdict(probes=len(main.probes), max_error=main.error)
+    if bundle.manifest.precision == "fp32":
+        verdict.limit = main.limit
+    else:
+        verdict.graph_error, verdict.graph_limit = main.error, main.limit
+        measure_loss(verdict, main, found.actual.by_adapter[None])
+    if main.limit > main.tolerance.floor:
+        verdict.notes.append(
+            f"This model amplifies {main.tolerance.arithmetic}'s rounding in torch too, so its "
+            f"limit is above the usual {main.tolerance.floor:.0e}."
+        )
+    judge_folded(verdict, main, sharp[None][0], bundle)
+    for each in kept:
+        judge_kept(verdict, each, main, (sharp[each.adapter], sharp[None]))
+    return verdict
+
+
+def _record(comparison: Comparison, found: Findings) -> Record:
+    manifest, adapter = comparison.manifest, comparison.adapter
+
+    expected, actual, steady = (
+        [sketches(manifest, outputs) for outputs in results]
+        for results in (
+            comparison.expected,
+            found.actual.by_adapter[adapter],
+            found.steady.by_adapter[adapter],
+        )
+    )
+    record = Record(comparison.probes, expected, 0.0, found.actual.trails[adapter])
     # Another processor keeps the weights' errors, but rounds other values in its own way.
-    rounding = max(verdict.limit or verdict.rms_limit or 0, ROUTED_REPLAY_FLOOR * comparison.routed)
-    record.limit = math.hypot(1.1 * error, rounding)
+    noise = max(replace(record, expected=steady).errors(actual))
+    rounding = max(comparison.limit, limits.allowance(manifest).margin * noise)
+    if comparison.closest_tie < (math.inf if rounding > limits.EXACT.ceiling else limits.NEAR_TIE):
+        rounding = max(rounding, limits.REROUTED_REPLAY)
+    record.limit = math.hypot(1.1 * max(record.errors(actual)), rounding)
     return record

@@ -1,25 +1,32 @@
 """Checks a bundle against its stored record. Nothing here needs torch or the sources."""
 
-from collections.abc import Sequence
 from os import PathLike
 
-import numpy as np
 from pydantic import BaseModel
 
-from lora_graph.errors import InputError, RankError, VerificationError
+from lora_graph.errors import InputError
 from lora_graph.manifest import Manifest
 from lora_graph.manifest.bundle import rank_folder
 from lora_graph.manifest.verdict import Verdict
-from lora_graph.runtime import Model, load
+from lora_graph.runtime import load
 from lora_graph.runtime.bundle import Bundle
 from lora_graph.runtime.comm import open_transport
-from lora_graph.verify.blame import distance, first_difference, wrong_ranks
+from lora_graph.runtime.record.measure import distance
+from lora_graph.runtime.record.probe import Outputs
+from lora_graph.runtime.record.replay import (
+    REMEDY,
+    check_loaded,
+    judge_replay,
+    read_record,
+    replay_loaded,
+)
 from lora_graph.verify.files import check_checksums
-from lora_graph.verify.limits import LIMITS
-from lora_graph.verify.probe import Outputs, Probe
-from lora_graph.verify.record import BUCKETS, Record, Records, record_file, sketches
-from lora_graph.verify.sketch import run_length
-from lora_graph.verify.stagewise import Result, run_stagewise
+from lora_graph.verify.probes.forms import Form, forms
+
+__all__ = ["Replay", "check_loaded", "verify_bundle"]
+
+# An all-reduce that is further than this from the stored one has changed.
+_TRAIL_LIMITS = {"fp32": 1e-4, "fp16": 1e-3, "int8": 0.01, "int4": 0.01}
 
 
 class Replay(BaseModel):
@@ -52,7 +59,7 @@ def verify_bundle(folder: str | PathLike[str], transport: str = "local") -> Repl
         with load(folder, transport) as model:
             if manifest.verdict is None:
                 raise _needs_sources(folder, "MPI ranks do not load them")
-            return _replay_loaded(model, _records(bundle), every_rank, probes=None)
+            return _passed(manifest, every_rank, replay_loaded(model, [None, *model.adapters]))
     if ranks != every_rank:
         note = (
             f"No probe was run: this host has {len(ranks)} of the {manifest.ranks} ranks. To run "
@@ -67,101 +74,39 @@ def verify_bundle(folder: str | PathLike[str], transport: str = "local") -> Repl
         note = "The bundle stores no probes, so it was compared with its sources."
         return Replay(ranks=ranks, verdict=verify_from_pins(bundle), stored=False, notes=[note])
 
-    records = _records(bundle)
-    runs = [(probe, adapter) for adapter, record in records.items() for probe in record.probes]
-    results = iter(run_stagewise(bundle, runs))
-    by_adapter = {name: [next(results) for _ in record.probes] for name, record in records.items()}
-    replay = _judge(manifest, records, by_adapter, ranks)
-    check_joined(bundle, records)
-    return replay
+    figures = [_replay_form(Form(bundle, staged)) for staged in forms(manifest)]
+    return _passed(manifest, ranks, *figures)
 
 
-def check_joined(bundle: Bundle, records: Records) -> None:
-    """Replay one probe through `load`, which joins the stages and so holds all the weights."""
-    try:
-        with load(bundle.path) as model:
-            _replay_loaded(model, records, [], probes=1)
-    except (InputError, RankError) as error:
-        raise VerificationError(
-            f"The bundle's stages run alone, but not joined: {error}"
-        ) from error
-
-
-def check_loaded(model: Model) -> bool:
-    """Replay one probe, since this host may compute differently from the one that exported.
-
-    Raises VerificationError if it does. Returns False if the bundle stores no probes.
-    """
-    if model.manifest.verdict is not None:
-        _replay_loaded(model, _records(model.bundle), [], probes=1)
-    return model.manifest.verdict is not None
-
-
-def _records(bundle: Bundle) -> Records:
-    adapters = [None, *bundle.manifest.kept_adapters]
-    return {a: Record.read(bundle.path / record_file(bundle.manifest, a)) for a in adapters}
-
-
-def _replay_loaded(model: Model, records: Records, ranks: list[int], probes: int | None) -> Replay:
-    results = {
-        adapter: [Result(_run_loaded(model, probe, adapter)) for probe in record.probes[:probes]]
-        for adapter, record in records.items()
-    }
-    return _judge(model.manifest, records, results, ranks)
-
-
-def _run_loaded(model: Model, probe: Probe, adapter: str | None) -> Outputs:
-    decoder = model.manifest.decoder
-    if decoder is None:
-        outputs = model.run(probe.inputs, adapter)
-    else:
-        prefill = max(probe.new_lengths[0])
-        rows = [model.logits(row, prefill, adapter) for row in probe.inputs[decoder.ids].tolist()]
-        outputs = {decoder.logits: np.stack(rows)}
-    return {name: probe.compared(value) for name, value in outputs.items()}
-
-
-def _judge(
-    manifest: Manifest,
-    records: Records,
-    results: dict[str | None, list[Result]],
-    ranks: list[int],
-) -> Replay:
+def _replay_form(form: Form) -> list[tuple[float, float]]:
     figures = []
-    for adapter, record in records.items():
-        actual = [sketches(manifest, result.outputs) for result in results[adapter]]
-        limit = record.limit
-        for index, error in enumerate(record.errors(actual)):
-            if not error <= limit:
-                kept = f" with the adapter {adapter!r}" if adapter else ""
-                size = f"{error:.2g} (limit {limit:.2g})" if np.isfinite(error) else "NaN or inf"
-                raise VerificationError(
-                    f"The bundle no longer computes what its model did: on "
-                    f"{record.probes[index].name}{kept}, the error is {size}. "
-                    f"{_blame(manifest, record, results[adapter], actual, index)}"
-                )
-            figures.append((error, limit))
+    for adapter in [None, *form.manifest.kept_adapters]:
+        record, advice = read_record(form.bundle, adapter), REMEDY
+        if form.staged and record.trail:
+            trail = form.trail(record.probes[0], [adapter])
+            advice = _first_change(form.manifest, trail, record.trail)
+        actual = [form.outputs(probe, [adapter]) for probe in record.probes]
+        figures += judge_replay(form.manifest, record, actual, adapter, advice)
+    return figures
+
+
+def _first_change(manifest: Manifest, trail: Outputs, stored: Outputs) -> str:
+    agreed = ""
+    for collective in manifest.collectives:
+        if (name := collective.output) in trail and name in stored:
+            if distance(trail[name], stored[name]) > _TRAIL_LIMITS[manifest.precision]:
+                since = agreed and f", after {agreed} agreed"
+                return f"The first module that differs is {collective.module}{since}."
+            agreed = collective.module
+    return REMEDY
+
+
+def _passed(manifest: Manifest, ranks: list[int], *by_form: list[tuple[float, float]]) -> Replay:
+    figures = [figure for form in by_form for figure in form]
     error, limit = max(figures, key=lambda figure: figure[0] / figure[1])
     return Replay(
-        ranks=ranks, probes=len(figures), error=error, limit=limit, verdict=manifest.verdict
+        ranks=ranks, probes=len(by_form[0]), error=error, limit=limit, verdict=manifest.verdict
     )
-
-
-def _blame(
-    manifest: Manifest,
-    record: Record,
-    results: Sequence[Result],
-    actual: Sequence[Outputs],
-    index: int,
-) -> str:
-    remedy = "Run `lora-graph verify` on this host, and on the one that exported."
-    if trail := results[0].trail:
-        shared = trail.keys() & record.trail.keys()
-        limit = LIMITS[manifest.precision].floor
-        differing = {name: distance(trail[name], record.trail[name]) > limit for name in shared}
-        remedy = first_difference(manifest, differing) if index == 0 else ""
-    run = run_length(manifest.vocab_layout.vocab_size, BUCKETS) if manifest.vocab_layout else 1
-    return remedy + wrong_ranks(manifest, actual[index], record.expected[index], run)
 
 
 def _needs_sources(folder: str | PathLike[str], obstacle: str) -> InputError:

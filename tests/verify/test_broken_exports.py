@@ -67,26 +67,23 @@ def test_int4_is_no_cover_for_a_fault(model, tmp_path, breakage):
 
 def test_a_fault_smaller_than_int4s_own_error_fails(model, tmp_path):
     sound = lora_graph.compile(model, out=tmp_path / "sound", precision="int4").verdict
-    assert sound.rms_error < sound.rms_limit < sound.rms_with_int4 / 2
-    assert sound.kl < sound.kl_limit
-    assert sound.top1 > sound.top1_limit
+    assert sound.graph_error < sound.graph_limit == 1e-4
     assert sound.adapter_slope == pytest.approx(1, abs=0.02)
 
-    passes = breakages.changed_weight(f"{ATTENTION}.bias", lambda bias: bias.mul_(1.2))
+    passes = breakages.changed_weight(f"{ATTENTION}.bias", lambda bias: bias.mul_(1.01))
     with pytest.raises(VerificationError, match=f"differs is {MLP}") as raised:
         lora_graph.compile(model, out=tmp_path / "broken", passes=passes, precision="int4")
-    assert float(re.search(r"rms error is ([\d.]+)", str(raised.value))[1]) < sound.rms_with_int4
+    assert float(re.search(r"error is ([\d.]+)", str(raised.value))[1]) < sound.rms_error / 10
 
 
 def test_a_dropped_collective_fails_however_little_it_changes(tmp_path):
     quiet = tiny.model(num_hidden_layers=1)
     quiet.get_submodule(ATTENTION).weight.data *= 1e-3
     message = failure(quiet, tmp_path, breakages.dropped_collective(ATTENTION), precision="int8")
-    assert "a collective is missing" in message
     assert f"differs is {MLP}" in message
 
 
-@pytest.mark.parametrize(("precision", "size"), [("fp32", 2e-5), ("int8", 0.02)])
+@pytest.mark.parametrize(("precision", "size"), [("fp32", 2e-5), ("fp16", 2e-5)])
 def test_a_lost_adapter_that_is_inside_the_error_limit_fails_by_its_slope(
     tmp_path, precision, size
 ):

@@ -12,9 +12,9 @@ import lora_graph
 from lora_graph import VerificationError
 from lora_graph.models.opening import open_source
 from lora_graph.runtime import load
-from lora_graph.verify.draw import draw_probes
+from lora_graph.runtime.record.stored import Record
 from lora_graph.verify.export import verify_export
-from lora_graph.verify.record import Record
+from lora_graph.verify.probes.draw import draw_probes
 from lora_graph.verify.replay import check_loaded, verify_bundle
 
 
@@ -40,13 +40,13 @@ def test_probes_reach_every_ranks_ids_padding_cached_steps_and_past_the_window(w
     fed = {
         token
         for probe in probes
-        for step in probe.steps()
+        for step in probe.feeds()
         for row in step.tokens(probe.inputs["input_ids"])
         for token in row
     }
     for ids in map(manifest.vocab_layout.tokens, range(3)):
         assert {ids[0], ids[-1]} <= fed
-    steps = [step for probe in probes for step in probe.steps()]
+    steps = [step for probe in probes for step in probe.feeds()]
     assert any(len(set(step.new)) > 1 and len(set(step.past)) > 1 for step in steps)
     assert any(step.past == [0] and step.new == [1] for step in steps)
     assert any(step.past == [0] and step.new[0] > 40 for step in steps)
@@ -55,17 +55,32 @@ def test_probes_reach_every_ranks_ids_padding_cached_steps_and_past_the_window(w
 
 def test_a_window_that_is_one_token_off_shows_only_in_the_long_probe(windowed):
     other = open_source(one_layer("mistral", sliding_window=41, vocab_size=131))
-    with pytest.raises(VerificationError, match=r"a row of 73 tokens.*layers\.0\.self_attn"):
+    with pytest.raises(VerificationError, match=r"a row of 128 tokens.*layers\.0\.self_attn"):
         verify_export(other, windowed[0], {})
 
 
-def test_a_boundary_past_the_budget_is_noted(windowed):
-    model = one_layer("mistral", sliding_window=4096, max_position_embeddings=8192)
-    manifest = windowed[1].model_copy(deep=True)
-    manifest.decoder.context, manifest.max_sizes = 8192, {}
-    probes, (note,) = draw_probes(open_source(model), manifest)
-    assert "4,096 (sliding_window)" in note
-    assert max(probe.inputs["input_ids"].shape[1] for probe in probes) < 100
+def drawn(manifest, model, windows=()):
+    """The lengths of the long probes in a context of 100,000 tokens, and the notes."""
+    manifest = manifest.model_copy(deep=True)
+    manifest.decoder.context, manifest.max_sizes = 100_000, {}
+    probes, notes = draw_probes(open_source(model), manifest, windows)
+    return [probe.inputs["input_ids"].shape[1] for probe in probes if probe.first], notes
+
+
+def test_long_probes_pass_256_tokens_each_window_and_each_side_of_a_rope_switch(windowed):
+    def model(kind="mistral", window=None, **settings):
+        return one_layer(kind, sliding_window=window, max_position_embeddings=100_000, **settings)
+
+    assert drawn(windowed[1], model()) == ([264], [])
+    assert drawn(windowed[1], model(window=4096)) == ([4128], [])
+    assert drawn(windowed[1], model(), windows={1000}) == ([1032], [])
+    factors = {"short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
+    switching = model("phi3", rope_parameters=rope, original_max_position_embeddings=2048)
+    assert drawn(windowed[1], switching) == ([264, 2080], [])
+    lengths, (note,) = drawn(windowed[1], model(window=65_536))
+    assert lengths == [264]
+    assert "65,536 (sliding_window)" in note
 
 
 @pytest.mark.parametrize(
@@ -94,13 +109,13 @@ def test_an_untrained_adapter_passes_with_a_note_in_a_short_context(tmp_path):
 def test_an_encoder_is_probed_at_batch_one_and_with_padding_on_both_sides(tmp_path):
     model = tiny.adapt(one_layer("bert", auto=transformers.AutoModelForSequenceClassification))
     lora_graph.compile(model, out=tmp_path / "bundle", precision="int4")
-    single, batch, shortest = (
+    single, batch, shortest, long = (
         probe.inputs["attention_mask"] for probe in stored_probes(tmp_path / "bundle")
     )
     assert len(single) == shortest.shape[1] == 1
-    assert single.shape[1] != batch.shape[1]
+    assert single.shape[1] != batch.shape[1] != long.shape[1] == 128
     assert batch[:, [0, -1]].tolist() == [[1, 1], [1, 0], [0, 1]]
-    assert verify_bundle(tmp_path / "bundle").probes == 3
+    assert verify_bundle(tmp_path / "bundle").probes == 4
     with load(tmp_path / "bundle") as loaded:
         assert check_loaded(loaded)
 
@@ -122,9 +137,9 @@ def test_probes_stay_in_a_modules_domain_and_masks_must_match(tmp_path):
     torch.manual_seed(0)
     examples = (torch.rand(2, 5, 6) + 0.1, torch.tensor([5, 2]))
     verdict = lora_graph.compile(Mixed(), examples, out=tmp_path / "bundle").verdict
-    assert (verdict.probes, verdict.notes) == (3, [])
+    assert (verdict.probes, verdict.notes) == (4, [])
     assert all((probe.inputs["x"] > 0).all() for probe in stored_probes(tmp_path / "bundle"))
-    assert verify_bundle(tmp_path / "bundle").probes == 3
+    assert verify_bundle(tmp_path / "bundle").probes == 4
 
 
 class Branching(nn.Module):
@@ -178,6 +193,5 @@ def test_nearly_uniform_logits_and_close_routing_raise_no_alarm(tmp_path, model_
     model = transformers.AutoModelForCausalLM.from_config(config)
     verdict = lora_graph.compile(model, out=tmp_path / "bundle", precision=precision).verdict
     assert np.isfinite(verdict.kl)
-    if precision == "int4":
-        assert verdict.rms_error < verdict.rms_with_int4
-    assert verify_bundle(tmp_path / "bundle").probes == 3
+    assert verdict.graph_error < verdict.graph_limit == 1e-4
+    assert verify_bundle(tmp_path / "bundle").probes == 4

@@ -14,10 +14,13 @@ import tiny
 import xxhash
 
 import lora_graph
+from lora_graph import VerificationError
 from lora_graph.cli import main
 from lora_graph.export.bundle import list_files
 from lora_graph.manifest import Manifest
 from lora_graph.runtime import load
+from lora_graph.runtime.bundle import Bundle
+from lora_graph.verify.graphs import check_collectives
 from lora_graph.verify.replay import check_loaded
 
 ATTENTION, MLP = "model.layers.0.self_attn.o_proj", "model.layers.0.mlp.down_proj"
@@ -73,7 +76,7 @@ def test_a_sound_bundle_passes_and_is_left_as_it_was(bundle, verify):
     assert verify(bundle, 0).startswith(f"{bundle}: verified")
     result = json.loads(verify(bundle, 0, "--json"))
     assert result["ranks"] == [0, 1]
-    assert result["probes"] == 3
+    assert result["probes"] == 4
     assert result["error"] < 1e-5
     assert result["limit"] == pytest.approx(1e-4, rel=0.01)
     assert before == {path: path.read_bytes() for path in bundle.rglob("*") if path.is_file()}
@@ -123,7 +126,7 @@ def test_a_collective_dropped_from_the_manifest(bundle, verify):
     manifest = Manifest.read(bundle)
     manifest.schedule[1].collective = None
     manifest.write(bundle)
-    assert "schedule and rank 0's model.onnx disagree on the all_reduce" in verify(bundle, 1)
+    assert "stages do not run" in verify(bundle, 1)
 
 
 def test_a_collective_dropped_from_model_onnx(bundle, verify):
@@ -134,7 +137,8 @@ def test_a_collective_dropped_from_model_onnx(bundle, verify):
     path.write_bytes(model.SerializeToString())
     assert str(path) in verify(bundle, 1)
     reseal(bundle)
-    assert f"rank 1's model.onnx disagree on the all_reduce of {ATTENTION}" in verify(bundle, 1)
+    with pytest.raises(VerificationError, match=f"rank 1's model.onnx .* of {ATTENTION}"):
+        check_collectives(Bundle(bundle))
 
 
 def test_a_stage_that_leaves_out_its_ranks_term(bundle, verify):
@@ -190,7 +194,7 @@ def test_under_mpi_each_host_has_only_its_own_rank(bundle, tmp_path):
 
     passed = run()
     assert passed.returncode == 0, passed.stderr
-    assert passed.stdout.count("3 stored probes") == 1
+    assert passed.stdout.count("4 stored probes") == 1
     weight(hosts[1], 1, f"{MLP}.weight")[0] += 1
     failed = run()
     assert failed.returncode == 1
@@ -201,7 +205,7 @@ def test_check_loaded_refuses_wrong_numbers(bundle):
     with load(bundle) as model:
         assert check_loaded(model)
     weight(bundle, 0, f"{MLP}.weight")[:50] += 0.1
-    with load(bundle) as model, pytest.raises(lora_graph.VerificationError, match="one row"):
+    with load(bundle) as model, pytest.raises(VerificationError, match="one row"):
         check_loaded(model)
 
 

@@ -1,10 +1,11 @@
 """Draws the probes: other sizes and other values than the traced ones, always the same.
 
-The first probe is one short row with no padding. `serve` replays it as it starts.
+The first probe is one short row with no padding, and the second a batch. `serve` replays both.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,15 @@ import numpy as np
 from lora_graph.manifest import Manifest
 from lora_graph.manifest.graphs import Decoder, TensorSpec
 from lora_graph.models.source import Source
-from lora_graph.verify.probe import Probe
+from lora_graph.runtime.record.probe import Probe
 
 SHORT = 24  # tokens in a row
-PAST_BOUNDARY = 32  # tokens that the long probe has after a window's end or a rope switch
-LONGEST = 1100  # tokens; the reference's attention grows with the square of this
+LONG = 264  # and at least in the long one, which passes any tile or chunk of 256 that a kernel has
+PAST_BOUNDARY = 32  # tokens that a long probe has after a window's end or a rope switch
+MOST_SCORES = 600_000_000  # of one attention, which the reference holds whole: 2.4 GB
 WINDOW = re.compile(r"(window|window_size|attention_chunk_size)$")
-ROPE_SWITCH = re.compile(r"original_max_position_embeddings$")
+HEADS = re.compile(r"(attention_heads|n_heads?|num_heads)$")
+SWITCHING_ROPES = ("longrope", "dynamic")  # The others turn a position alike at any length.
 
 # KL divergence means most on the kind of text that a model was made for.
 PROSE = (
@@ -31,41 +34,95 @@ PROSE = (
 )
 
 
-def draw_probes(source: Source, manifest: Manifest, seed: int = 0) -> tuple[list[Probe], list[str]]:
-    """The probes, and a note for each boundary of the model that lies beyond them."""
-    rng = np.random.default_rng(seed)
-    ids = next((spec for spec in manifest.inputs if spec.bound and len(spec.shape) == 2), None)
-    if manifest.decoder:
-        ids = next(spec for spec in manifest.inputs if spec.name == manifest.decoder.ids)
-    axis = ids.shape[1] if ids else None
+def draw_probes(
+    source: Source, manifest: Manifest, windows: Collection[int] = (), seed: int = 0
+) -> tuple[list[Probe], list[str]]:
+    """The probes, and a note for each boundary that lies beyond them. `windows` are the graph's."""
+    rng, axis = np.random.default_rng(seed), _sequence_axis(manifest)
     limits = [source.context, manifest.decoder and manifest.decoder.context]
-    limits.append(manifest.max_sizes.get(axis) if isinstance(axis, str) else axis)
+    limits.append(manifest.max_sizes.get(axis) if axis else 1)
     context = min((limit for limit in limits if limit), default=1 << 62)
 
     config: Any = getattr(source.module, "config", None)
-    settings = config.to_dict() if ids and hasattr(config, "to_dict") else {}
-    switches = {at: name for name, at in _settings(settings, ROPE_SWITCH) if at < context}
-    if manifest.decoder:
-        switches = dict.fromkeys(manifest.decoder.refill_at, "a rope switch") | switches
-    boundaries = {at: name for name, at in _settings(settings, WINDOW) if at < context} | switches
-    reached = [at for at in boundaries if at + PAST_BOUNDARY <= LONGEST]
-    long = min(max(reached) + PAST_BOUNDARY, context) if reached else None
+    settings = config.to_dict() if hasattr(config, "to_dict") else {}
+    refills = manifest.decoder.refill_at if manifest.decoder else []
+    switches = sorted(at for at in {*refills, *_rope_switches(settings)} if at < context)
+    boundaries = dict.fromkeys(windows, "a window") | dict.fromkeys(switches, "a rope switch")
+    boundaries |= {at: name for name, at in _settings(settings, WINDOW)}
+    heads = max((count for _, count in _settings(settings, HEADS)), default=8)
+    longest = max(int((MOST_SCORES / heads) ** 0.5), LONG)
+    unreached = [at for at in boundaries if longest < at + PAST_BOUNDARY and at < context]
+    ends = [
+        LONG,
+        *(at + PAST_BOUNDARY for at in boundaries if at < context and at not in unreached),
+    ]
+    # Before a rope switch and after it a position is turned differently, so each side has a row.
+    long: dict[int, int] = {}
+    for end in sorted(min(end, context) for end in ends):
+        long[max((at for at in switches if at < end), default=0)] = end
 
     if manifest.decoder:
-        # Before a rope switch and after it a position is turned differently, so no row crosses one.
         short = min(SHORT, context, *switches)
-        if not switches and long and max(reached) < short // 2:
-            long = None
-        probes = list(_decoder_probes(source, manifest, short, long, max(switches, default=0), rng))
+        long = {switch: end for switch, end in long.items() if end > short}
+        probes = list(_decoder_probes(source, manifest, short, long, rng))
     else:
-        probes = list(_module_probes(source, manifest, {axis: long} if long else {}, rng))
+        probes = list(_module_probes(source, manifest, long.values() if axis else (), rng))
     notes = [
-        f"The probes stop short of position {at:,} ({name}). `lora-graph verify --prompts` checks "
-        "longer prompts."
-        for at, name in boundaries.items()
-        if at not in reached
+        f"The probes stop short of position {at:,} ({boundaries[at]}), where the model's own "
+        "attention would take too much memory. `lora-graph verify --prompts` checks longer prompts."
+        for at in unreached
     ]
     return probes, notes
+
+
+def milder(source: Source, manifest: Manifest, probe: Probe) -> Iterator[Probe]:
+    """Others to try if the model refuses `probe`: with the example's own values, then shorter."""
+    rng, axis = np.random.default_rng(0), _sequence_axis(manifest)
+    if manifest.decoder:
+        length = probe.inputs[manifest.decoder.ids].shape[1]
+        while (length := length // 2) > SHORT:
+            *_, shorter = _decoder_probes(source, manifest, SHORT, {0: length}, rng)
+            yield shorter
+        return
+    examples = example_probe(source).inputs
+    stretched = {name: _stretched(examples[name], x.shape) for name, x in probe.inputs.items()}
+    yield Probe(probe.name, stretched)
+    spec = next((spec for spec in manifest.inputs if axis in spec.shape), None)
+    length = probe.inputs[spec.name].shape[spec.shape.index(axis)] if spec and axis else 0
+    while (length := length // 2) > SHORT:
+        *_, shorter = _module_probes(source, manifest, [length], rng)
+        yield shorter
+
+
+def _sequence_axis(manifest: Manifest) -> str | None:
+    """The axis of a model's tokens, or else the one dynamic axis that it has beside the batch."""
+    specs = [spec for spec in manifest.inputs if spec.bound and len(spec.shape) == 2]
+    axes = {
+        x for spec in specs[:1] or manifest.inputs for x in spec.shape[1:] if isinstance(x, str)
+    }
+    axes -= {spec.shape[0] for spec in manifest.inputs if spec.shape}
+    return axes.pop() if len(axes) == 1 else None
+
+
+def _allowed(manifest: Manifest, sizes: dict[Any, int]) -> dict[Any, int]:
+    """The nearest sizes that the bundle takes, one axis after another."""
+    chosen: dict[Any, int] = {}
+    for axis, wanted in sizes.items():
+        least, most = manifest.min_sizes.get(axis, 1), manifest.max_sizes.get(axis, 1 << 62)
+        wanted = min(max(wanted, least), most)
+        near = chain.from_iterable((wanted + by, wanted - by) for by in range(LONG))
+        chosen[axis] = next((x for x in near if not manifest.refusal(chosen | {axis: x})), wanted)
+    return chosen
+
+
+def _rope_switches(config: Mapping[str, Any], outer: Mapping[str, Any] = {}) -> Iterator[int]:
+    known = {**outer, **config}
+    if config.get("rope_type") in SWITCHING_ROPES:
+        lengths = (known.get(f"{x}max_position_embeddings") for x in ("original_", ""))
+        yield from [length for length in lengths if length][:1]
+    for value in config.values():
+        if isinstance(value, Mapping):
+            yield from _rope_switches(value, known)
 
 
 def example_probe(source: Source) -> Probe:
@@ -86,17 +143,20 @@ def _decoder_probes(
     source: Source,
     manifest: Manifest,
     short: int,
-    long: int | None,
-    switch: int,
+    long: Mapping[int, int],
     rng: np.random.Generator,
 ) -> Iterator[Probe]:
+    """`long` holds a row's length, by the rope switch that it comes after."""
     decoder = manifest.decoder
     assert decoder is not None
     spec = next(spec for spec in manifest.inputs if spec.name == decoder.ids)
-    fewest_rows, fewest_tokens = (manifest.min_sizes.get(str(axis), 1) for axis in spec.shape)
-    most_rows = manifest.max_sizes.get(str(spec.shape[0]))
+    batch, seq = map(str, spec.shape)
+
+    def taken(length: int) -> int:
+        return _allowed(manifest, {batch: 1, seq: length})[seq]
+
     bound = spec.bound or int(source.examples[decoder.ids].max()) + 1
-    short = max(short, fewest_tokens)
+    short, fewest_tokens = taken(short), taken(1)
 
     def prose(rows: int, length: int) -> np.ndarray:
         if source.tokenizer is None:
@@ -108,9 +168,13 @@ def _decoder_probes(
         )
 
     def probe(name: str, ids: np.ndarray, steps: list[list[int]], first: int = 0) -> Probe:
-        rows = np.clip(len(ids), fewest_rows, most_rows)
+        rows = _allowed(manifest, {seq: ids.shape[1], batch: len(ids)})[batch]
         ids = np.resize(ids, (rows, ids.shape[1])).astype(spec.dtype)
-        return Probe(name, {decoder.ids: ids}, [np.resize(s, rows).tolist() for s in steps], first)
+        # A step that would end a row at a length that the bundle refuses is joined to the next.
+        ends = accumulate(np.resize(step, rows) for step in steps)
+        kept = [end for end in ends if not any(manifest.refusal({seq: int(n)}) for n in end)]
+        lengths = np.diff(kept or [[ids.shape[1]] * rows], axis=0, prepend=0)
+        return Probe(name, {decoder.ids: ids}, lengths.tolist(), first)
 
     def alone(lengths: list[int]) -> list[list[int]]:
         return [[length] for length in lengths]
@@ -131,7 +195,7 @@ def _decoder_probes(
         ids = rng.integers(0, bound, (1, short))
         yield probe("a prompt of one token", ids, alone([1, 1, short - 2]))
     elif not decoder.cached:
-        length = max(short // 3, fewest_tokens)
+        length = taken(short // 3)
         yield probe("a short row", rng.integers(0, bound, (1, length)), [[length]])
 
     if not (source.causal_lm and decoder.cached):
@@ -139,11 +203,11 @@ def _decoder_probes(
             "the smallest input", rng.integers(0, bound, (1, fewest_tokens)), [[fewest_tokens]]
         )
 
-    if long:
-        tail = [1, 2, 1] if long - 4 > switch else []
-        lengths = _lengths(decoder, long, tail)
-        ids = rng.integers(0, bound, (1, long))
-        yield probe(f"a row of {long:,} tokens", ids, alone(lengths), max(long - SHORT, 0))
+    for switch, wanted in long.items():
+        length = taken(wanted)
+        lengths = _lengths(decoder, length, [1, 2, 1] if length - 4 > switch else [])
+        ids = rng.integers(0, bound, (1, length))
+        yield probe(f"a row of {length:,} tokens", ids, alone(lengths), max(length - SHORT, 1))
 
 
 def _lengths(decoder: Decoder, total: int, tail: list[int]) -> list[int]:
@@ -163,7 +227,7 @@ def _edge_ids(manifest: Manifest, bound: int) -> list[int]:
 
 
 def _module_probes(
-    source: Source, manifest: Manifest, long: dict[Any, int], rng: np.random.Generator
+    source: Source, manifest: Manifest, long: Collection[int], rng: np.random.Generator
 ) -> Iterator[Probe]:
     examples = example_probe(source).inputs
     specs = [spec for spec in manifest.inputs if spec.name in examples]
@@ -179,9 +243,9 @@ def _module_probes(
         sizes: dict[Any, int] = {}
         for axis, size in traced.items():
             most = manifest.max_sizes.get(axis, size + more)
-            wanted = rows if axis == batch else size + more if size < most else size - more
-            sizes[axis] = min(max(wanted, manifest.min_sizes.get(axis, 1)), most)
-        sizes |= chosen
+            sizes[axis] = rows if axis == batch else size + more if size < most else size - more
+        sizes = _allowed(manifest, sizes | chosen)
+        name = name.format(*(sizes[axis] for axis in chosen))
         inputs, real = {}, None
         for spec in specs:
             shape = tuple(int(sizes.get(axis, axis)) for axis in spec.shape)
@@ -200,10 +264,10 @@ def _module_probes(
     # Tracing takes every size to be 2 or more, so it never sees a branch for size 1.
     for axis in traced:
         if axis != batch:
-            size = manifest.min_sizes.get(axis, 1)
-            yield probe(f"an input whose {axis} is {size}", 2, 3, {axis: size})
-    if long:
-        yield probe(f"a row of {max(long.values()):,} tokens", 1, 3, long)
+            yield probe(f"an input whose {axis} is {{}}", 2, 3, {axis: 1})
+    for length in long if (axis := _sequence_axis(manifest) or "") in traced else ():
+        if length > traced[axis] + 8:
+            yield probe("a row of {:,} tokens", 1, 3, {axis: length})
 
 
 def _is_padding_mask(spec: TensorSpec, example: np.ndarray, batch: object) -> bool:
@@ -238,5 +302,9 @@ def _values(
             rng.choice(example.ravel(), shape) if varied else rng.normal(example.max(), 0.3, shape)
         )
     # What other integers and masks mean is unknown, so the example is stretched.
+    return _stretched(example, shape)
+
+
+def _stretched(example: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     nearest = (np.arange(new) * old // new for old, new in zip(example.shape, shape, strict=True))
     return example[np.ix_(*nearest)]

@@ -10,7 +10,7 @@ Outputs = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
-class Step:
+class Feed:
     """A decoder's row r holds `past[r]` tokens, and is fed `new[r]` more."""
 
     past: list[int]
@@ -32,26 +32,31 @@ class Probe:
     first: int = 0  # a decoder's earlier positions are not compared, which keeps logits small
     real: np.ndarray | None = None  # [batch, seq], False at the padding of any other model's input
 
-    def steps(self) -> Iterator[Step]:
+    def feeds(self) -> Iterator[Feed]:
         past = [0] * len(self.new_lengths[0])
         for new in self.new_lengths:
             wanted = [
                 list(range(max(self.first - p, 0), n)) for p, n in zip(past, new, strict=True)
             ]
-            yield Step(past, new, wanted)
+            yield Feed(past, new, wanted)
             past = [p + n for p, n in zip(past, new, strict=True)]
+
+    def places(self) -> np.ndarray:
+        """The row and the position of each place that a decoder is compared at: [2, places]."""
+        return np.array(
+            [
+                (row, feed.past[row] + place)
+                for feed in self.feeds()
+                for row, places in enumerate(feed.wanted)
+                for place in places
+            ]
+        ).T
 
     def compared(self, value: np.ndarray, start: int = 0) -> np.ndarray:
         """The compared places of a value of the whole input, which begins at position `start`."""
         if self.new_lengths:
-            value = np.stack(
-                [
-                    value[row, step.past[row] + place - start]
-                    for step in self.steps()
-                    for row, places in enumerate(step.wanted)
-                    for place in places
-                ]
-            )
+            rows, positions = self.places()
+            value = value[rows, positions - start]
         elif self.real is not None and value.shape[:2] == self.real.shape:
             value = value[self.real]  # What a model leaves at its padding is nobody's result.
         return as_matrix(value)

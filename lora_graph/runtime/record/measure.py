@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lora_graph.verify.sketch import HUGE
+from lora_graph.runtime.record.sketch import HUGE
 
 
 @dataclass(frozen=True)
@@ -83,3 +83,23 @@ def _ratio(error: float, scale: float) -> float:
 def _log_softmax(row: np.ndarray) -> np.ndarray:
     shifted = row.astype(np.float64) - row.max()
     return shifted - np.log(np.exp(shifted).sum())
+
+
+@np.errstate(all="ignore")
+def distance(actual: np.ndarray, expected: np.ndarray) -> float:
+    """The rms of each row's relative error, since one token's values may dwarf all the others'."""
+    if actual.shape != expected.shape:
+        return np.inf
+    sizes = np.linalg.norm(expected, axis=1, keepdims=True)
+    sizes += 0.1 * np.median(sizes) + 1e-30
+    return errors([actual / sizes], [expected / sizes]).rms[0]
+
+
+def alike(first: np.ndarray, second: np.ndarray) -> bool:
+    """Equal, but for the order in which a kernel adds."""
+    if first.shape != second.shape:
+        return False
+    if np.array_equal(first, second):
+        return True
+    scale = _peak(plain(first))
+    return np.allclose(first, second, rtol=0, atol=1e-5 * scale, equal_nan=True)

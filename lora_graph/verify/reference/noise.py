@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from lora_graph.private.torch import TorchDispatchMode
-from lora_graph.verify.limits import ROUTER_NOISE
 from lora_graph.weights.lazy import Lazy
 
 aten = torch.ops.aten
+
+_ROUTER_NOISE = 0.05  # enough that some choices change
 
 # Where each product has its left operand.
 _PRODUCTS = {aten.mm.default: 0, aten.addmm.default: 1, aten.bmm.default: 0}
@@ -62,7 +63,7 @@ class Noise(TorchDispatchMode):
 
     def _rerouted(self, scores: Tensor, k: int, dim: int = -1, *rest: Any, **named: Any) -> Any:
         spread = scores.nan_to_num(0, 0, 0).std(correction=0)
-        noisy = scores + self._normal(scores.shape) * spread * ROUTER_NOISE
+        noisy = scores + self._normal(scores.shape) * spread * _ROUTER_NOISE
         indices = aten.topk.default(noisy, k, dim, *rest, **named)[1]
         return scores.gather(dim, indices), indices
 

@@ -13,7 +13,8 @@ from lora_graph.graph.capture import name_outputs
 from lora_graph.manifest import Manifest
 from lora_graph.models.source import Source
 from lora_graph.progress import progress
-from lora_graph.verify.probe import Outputs, Probe
+from lora_graph.runtime.record.probe import Outputs, Probe
+from lora_graph.verify.reference.ties import Ties
 from lora_graph.weights.lazy import recipe_of
 from lora_graph.weights.read import read
 
@@ -25,6 +26,7 @@ class Eager:
         self.source, self.manifest = source, manifest
         self.reference = source.build_reference()
         self._takes = inspect.signature(source.module.forward).parameters
+        self.closest_ties: dict[str, float] = {}  # in each probe's last run, by its name
 
     def run(self, probes: Sequence[Probe]) -> list[Outputs]:
         batches = defaultdict(list)
@@ -34,7 +36,12 @@ class Eager:
             batches[(widths, probe.first) if self.manifest.decoder else index].append(index)
         results: dict[int, Outputs] = {}
         for indices in batches.values():
-            results |= zip(indices, self._run_batch([probes[i] for i in indices]), strict=True)
+            together = self._takes_together([probes[index] for index in indices])
+            for group in [indices] if together else [[index] for index in indices]:
+                batch = [probes[index] for index in group]
+                with Ties() as ties:
+                    results |= zip(group, self._run_batch(batch), strict=True)
+                self.closest_ties |= {probe.name: ties.closest for probe in batch}
         return [results[index] for index in range(len(probes))]
 
     def call(self, inputs: Mapping[str, np.ndarray], first: int = 0) -> tuple[Outputs, int]:
@@ -56,6 +63,14 @@ class Eager:
             result = self.reference.module(**self.source.constants | arguments)
         named = name_outputs(result)
         return {o.name: as_array(named[o.name]) for o in self.manifest.outputs}, first
+
+    def _takes_together(self, probes: list[Probe]) -> bool:
+        """The model may take another path at a batch size that the bundle refuses."""
+        if len(probes) == 1 or self.manifest.decoder is None:
+            return True
+        ids = np.concatenate([probe.inputs[self.manifest.decoder.ids] for probe in probes])
+        axes = map(str, self.manifest.inputs[0].shape)
+        return self.manifest.refusal(dict(zip(axes, ids.shape, strict=True))) is None
 
     def _run_batch(self, probes: list[Probe]) -> Iterator[Outputs]:
         if self.manifest.decoder is None:

@@ -7,17 +7,18 @@ import numpy as np
 from lora_graph.errors import VerificationError
 from lora_graph.manifest.verdict import Verdict
 from lora_graph.runtime.bundle import Bundle
-from lora_graph.verify.compare import Comparison
-from lora_graph.verify.limits import KEPT_SLOPE_TOLERANCE, SLOPE_TOLERANCE, SMALLEST_EFFECT
-from lora_graph.verify.measure import plain, root_mean_square
-from lora_graph.verify.probe import Outputs
+from lora_graph.runtime.record.measure import plain, root_mean_square
+from lora_graph.runtime.record.probe import Outputs
+from lora_graph.verify.judging.compare import Comparison, finely_scored
+from lora_graph.verify.judging.limits import SLOPE_TOLERANCE, SMALLEST_EFFECT
 from lora_graph.weights.serial import Parameters
 from lora_graph.weights.survival import stored_slope
 
 Change = tuple[Sequence[Outputs], Sequence[Outputs]]  # with the adapter, and without
 
 
-def judge_folded(verdict: Verdict, main: Comparison, bundle: Bundle) -> None:
+def judge_folded(verdict: Verdict, main: Comparison, actual: Outputs, bundle: Bundle) -> None:
+    """`actual` is what the first probe gave."""
     without_adapter, source = main.eager.reference.without_adapter, main.eager.source
     if main.manifest.precision != "fp32":
         # Rounding may drown the effect in the outputs, but averages out over the weights.
@@ -29,35 +30,29 @@ def judge_folded(verdict: Verdict, main: Comparison, bundle: Bundle) -> None:
     elif without_adapter:
         with without_adapter():
             base = main.eager.run(main.probes[:1])
-        slope = _output_slope((main.actual[:1], base), (main.expected[:1], base), SMALLEST_EFFECT)
+        slope = _output_slope(([actual], base), (main.expected[:1], base), SMALLEST_EFFECT)
     else:
         return
-    _judge(verdict, slope, "The adapter", SLOPE_TOLERANCE, main)
+    _judge(verdict, slope, "The adapter", main)
     verdict.adapter_slope = slope
 
 
-def judge_kept(verdict: Verdict, kept: Comparison, main: Comparison, name: str) -> Verdict:
-    """The bundle runs with and without a kept adapter, so its weights' rounding cancels."""
-    try:
-        own = kept.verdict()
-    except VerificationError as failure:
-        raise VerificationError(f"With the kept adapter {name!r}: {failure}") from failure
-    count = len(kept.probes)
-    ours, theirs = (kept.actual, main.actual[:count]), (kept.expected, main.expected[:count])
-    slope = _output_slope(ours, theirs, max(own.rms_error or 0, SMALLEST_EFFECT))
-    _judge(verdict, slope, f"The kept adapter {name!r}", KEPT_SLOPE_TOLERANCE, main)
-    return own
+def judge_kept(verdict: Verdict, kept: Comparison, main: Comparison, ours: Change) -> None:
+    """`ours` is what the kept adapter's probes gave, and what they gave with none."""
+    sides = (*ours, kept.expected, main.expected)
+    fine = [[finely_scored(main.manifest, x) for x in side[: len(kept.probes)]] for side in sides]
+    smallest = max(10 * kept.error, SMALLEST_EFFECT)
+    slope = _output_slope((fine[0], fine[1]), (fine[2], fine[3]), smallest)
+    _judge(verdict, slope, f"The kept adapter {kept.adapter!r}", main)
 
 
-def _judge(
-    verdict: Verdict, slope: float | None, adapter: str, tolerance: float, main: Comparison
-) -> None:
+def _judge(verdict: Verdict, slope: float | None, adapter: str, main: Comparison) -> None:
     if slope is None:
         verdict.notes.append(f"{adapter} has no measurable effect in {main.manifest.precision}.")
-    elif not abs(slope - 1) <= tolerance:
+    elif not abs(slope - 1) <= SLOPE_TOLERANCE:
         raise VerificationError(
             f"{adapter} did not survive: the bundle has {abs(slope):.0%} of its effect, where "
-            f"{1 - tolerance:.0%} to {1 + tolerance:.0%} is required."
+            f"{1 - SLOPE_TOLERANCE:.0%} to {1 + SLOPE_TOLERANCE:.0%} is required."
         )
 
 

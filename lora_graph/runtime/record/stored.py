@@ -11,11 +11,12 @@ from safetensors.numpy import save
 
 from lora_graph.errors import VerificationError
 from lora_graph.manifest import Manifest
-from lora_graph.verify.measure import centred, errors
-from lora_graph.verify.probe import Outputs, Probe
-from lora_graph.verify.sketch import sketch
+from lora_graph.runtime.record.measure import centred, errors
+from lora_graph.runtime.record.probe import Outputs, Probe
+from lora_graph.runtime.record.sketch import sketch
 
 BUCKETS = 512  # numbers kept of each compared place, however large the vocabulary
+TRAIL_BUCKETS = 16
 
 
 @dataclass

@@ -1,0 +1,71 @@
+"""Takes a probe through the runner, in the steps that generation would make."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from lora_graph.runtime.engine.runner import Row, Runner, Step
+from lora_graph.runtime.execute.buffers import Arrays
+from lora_graph.runtime.execute.factors import Adapter
+from lora_graph.runtime.inputs import check_inputs
+from lora_graph.runtime.record.probe import Feed, Outputs, Probe, as_matrix
+
+Adapters = Sequence[Adapter | None]  # which the rows take in turn
+
+
+def run_probe(
+    runner: Runner,
+    probe: Probe,
+    adapters: Adapters = (None,),
+    names: Sequence[str] | None = None,
+    preference: np.ndarray | None = None,
+) -> Outputs:
+    """The compared places of the outputs, or of other values that a step computes.
+
+    `preference` goes to a head in two steps, at every place.
+    """
+    names = names or [output.name for output in runner.manifest.outputs]
+    pieces: dict[str, list[np.ndarray]] = {name: [] for name in names}
+    for feed, values in run_steps(runner, probe, adapters, names, preference):
+        for name, value in values.items():
+            pieces[name].append(_places(feed, value) if feed else probe.compared(value))
+    return {
+        name: np.concatenate(rows)
+        for name, rows in pieces.items()
+        if len({each.shape[1] for each in rows}) == 1
+    }
+
+
+def run_steps(
+    runner: Runner,
+    probe: Probe,
+    adapters: Adapters,
+    names: Sequence[str],
+    preference: np.ndarray | None = None,
+) -> Iterator[tuple[Feed | None, Arrays]]:
+    """Each step's values, which the next may overwrite. Only a decoder has feeds."""
+    decoder = runner.manifest.decoder
+    if decoder is None:
+        yield None, runner.forward(check_inputs(runner.manifest, probe.inputs), names, adapters[0])
+        return
+    ids = probe.inputs[decoder.ids]
+    pool = runner.new_pool(len(ids), ids.shape[1] + 1)
+    by_row = [adapters[row % len(adapters)] for row in range(len(ids))]
+    for feed in probe.feeds():
+        rows, extra = list(map(Row, feed.past, feed.tokens(ids), feed.wanted, by_row)), {}
+        if decoder.preference and preference is not None:
+            places = max(1, *map(len, feed.wanted))
+            extra[decoder.preference] = np.tile(preference, (len(rows), places, 1))
+        yield feed, runner.run(pool, Step(rows), tuple(names), extra)
+
+
+def _places(feed: Feed, value: np.ndarray) -> np.ndarray:
+    """A value has a place for each wanted token or, before the head, for each new one."""
+    rows, wanted, new = len(feed.new), max(1, *map(len, feed.wanted)), max(feed.new)
+    if value.shape[:2] == (rows, wanted):
+        chosen = [list(range(len(places))) for places in feed.wanted]
+    elif value.size % (rows * new) == 0:
+        value, chosen = value.reshape(rows, new, -1), feed.wanted
+    else:
+        return np.zeros((0, 0), np.float32)
+    return as_matrix(np.concatenate([row[at] for row, at in zip(value, chosen, strict=True)]))

@@ -1,0 +1,61 @@
+"""Judges what a bundle's rounding does, once its graph is known to be right."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lora_graph.errors import VerificationError
+from lora_graph.manifest.verdict import Verdict
+from lora_graph.runtime.record.measure import divergence
+from lora_graph.runtime.record.probe import Outputs, Probe
+from lora_graph.verify.judging.compare import Comparison, column, worst_errors
+from lora_graph.verify.judging.limits import COARSE, KERNEL_ERROR, ROUNDED_INPUTS, UNRELATED
+from lora_graph.verify.probes.forms import Form
+from lora_graph.verify.twin.build import Twin
+
+_MEASURED = 2  # probes, which the reference runs once more with its own weights
+
+
+def judge_kernels(twin: Twin, form: Form, probe: Probe) -> None:
+    """Each kernel that the twin has replaced, alone, on the inputs that it would rightly get."""
+    for name, squares in (form.totals(probe, list(twin.kernels)) if twin.kernels else {}).items():
+        for module, (error, size) in zip(twin.kernels[name], squares, strict=True):
+            if error > KERNEL_ERROR**2 * size or (np.isnan(error) and np.isfinite(size)):
+                raise VerificationError(
+                    f"The integer product of {module} is off by {(error / size) ** 0.5:.2g} of its "
+                    f"size (limit {KERNEL_ERROR}). Export with a higher --precision."
+                )
+
+
+def judge_rounded_inputs(
+    comparison: Comparison, actual: Sequence[Outputs], steady: Sequence[Outputs]
+) -> None:
+    manifest = comparison.manifest
+    limit = ROUNDED_INPUTS[manifest.precision]
+    found = worst_errors(manifest, actual, steady, "rms")
+    for index in np.flatnonzero(~(found <= limit)).tolist():
+        raise VerificationError(
+            f"{manifest.precision} is too coarse for this model: on "
+            f"{comparison.probes[index].name}, rounding the products' inputs moves the outputs by "
+            f"{found[index]:.2g} of their size (limit {limit}). Export with a higher --precision."
+        )
+
+
+def measure_loss(verdict: Verdict, main: Comparison, actual: Sequence[Outputs]) -> None:
+    """How far the bundle, as it runs, is from the model as it was trained."""
+    manifest, actual = main.manifest, actual[:_MEASURED]
+    expected = main.eager.run(main.probes[:_MEASURED])
+    verdict.max_error = float(worst_errors(manifest, actual, expected, "largest").max())
+    verdict.rms_error = float(worst_errors(manifest, actual, expected, "rms").max())
+    verdict.rms_limit = UNRELATED
+    if decoder := manifest.decoder:
+        logits = (column(outputs, decoder.logits) for outputs in (actual, expected))
+        verdict.kl, verdict.top1 = divergence(*logits)
+    if not verdict.rms_error <= COARSE:
+        coarse = (
+            f"{manifest.precision} is coarse for this model: the rms error is "
+            f"{verdict.rms_error:.2g} of the outputs' size. Prefer a higher --precision."
+        )
+        if not verdict.rms_error <= UNRELATED:
+            raise VerificationError(f"Nothing is left of the model's outputs. {coarse}")
+        verdict.notes.append(coarse)

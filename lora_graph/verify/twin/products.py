@@ -1,0 +1,68 @@
+"""round(x) Wᵀ  ->  x Wᵀ, for each kernel that rounds its inputs.
+
+A new kernel of that kind needs a rule here. Until it has one, its bundles fail verification.
+"""
+
+import numpy as np
+import onnx
+from onnx import TensorProto
+
+from lora_graph.verify.twin.edit import Edit, integer, module_of
+
+_MICROSOFT = "com.microsoft"
+_FIRST = np.array([0], np.int64)
+_FINER = 254  # What rounding leaves is half a step at most, and the codes reach 127.
+_DIGITS = 3  # of 8 bits each, which come to fp32's own
+
+
+def _in_bytes(edit: Edit, node: onnx.NodeProto) -> str:
+    """The very kernel multiplies x's codes, and then the codes of what they left over."""
+    codes, matrix, step, scales, zero, *_ = node.input
+    digits, source = _digits(edit, codes), edit.makers.get(matrix)
+    if (source.input[0] if source else matrix) not in edit.unrounded:
+        return _number(edit, edit.like(node, digits)[0])
+    signed = edit.op("Sub", *(edit.op("Cast", x, to=TensorProto.FLOAT) for x in (digits, zero)))
+    x = edit.op("Mul", _number(edit, signed), step)
+    return edit.op("Mul", edit.op("MatMul", x, matrix), scales)
+
+
+def _digits(edit: Edit, codes: str) -> str:
+    """`codes` and their further digits, on a new first axis."""
+    node = edit.makers[codes]
+
+    def stack() -> list[str]:
+        if node.op_type == "Split":  # Experts share out rows that were rounded together.
+            return edit.like(node, _digits(edit, node.input[0]), axis=integer(node, "axis") + 1)
+        (rest, *grid), digits = node.input, [codes]
+        layout = {x.name: x.i for x in node.attribute if x.name in ("axis", "block_size")}
+        while len(digits) < _DIGITS:
+            rounded = edit.op("DequantizeLinear", digits[-1], *grid, **layout)
+            rest = edit.op("Mul", edit.op("Sub", rest, rounded), np.float32(_FINER))
+            digits += edit.like(node, rest)
+        return [edit.op("Concat", *(edit.op("Unsqueeze", x, _FIRST) for x in digits), axis=0)]
+
+    return edit.once(node.output[0], stack)[list(node.output).index(codes)]
+
+
+def _number(edit: Edit, digits: str) -> str:
+    first, *finer = (edit.op("Gather", digits, np.int64(at)) for at in range(_DIGITS))
+    terms = (edit.op("Mul", x, np.float32(_FINER**-at)) for at, x in enumerate(finer, 1))
+    return edit.op("Sum", first, *terms)
+
+
+def _in_blocks(edit: Edit, node: onnx.NodeProto) -> str | None:
+    """The kernel rounds x out of sight, so another takes its place, and it is tried beside that."""
+    x, codes = node.input[:2]
+    if codes in edit.unrounded:
+        floats = edit.op("Cast", x, to=TensorProto.FLOAT)
+        product = edit.op("FusedMatMul", floats, codes, domain=_MICROSOFT, transB=1)
+        product = edit.op("CastLike", product, x)
+        return edit.op("Sum", product, *filter(None, node.input[5:]))
+    if integer(node, "accuracy_level") < 2:
+        return None
+    (exact,) = edit.like(node, accuracy_level=1)
+    edit.rivals.append((module_of(node), edit.like(node)[0], exact))
+    return exact
+
+
+RULES = {"MatMulIntegerToFloat": _in_bytes, "MatMulNBits": _in_blocks}
