@@ -83,14 +83,14 @@ def test_a_dropped_collective_fails_however_little_it_changes(tmp_path):
     assert f"differs is {MLP}" in message
 
 
-@pytest.mark.parametrize(("precision", "size"), [("fp32", 2e-5), ("fp16", 2e-5)])
-def test_a_lost_adapter_that_is_inside_the_error_limit_fails_by_its_slope(
-    tmp_path, precision, size
-):
-    faint = tiny.adapt(tiny.model(num_hidden_layers=1), lora_alpha=16 * size * 4)
-    assert "did not survive" in failure(
-        faint, tmp_path, breakages.lost_adapter(), precision=precision
-    )
+def test_a_lost_adapter_that_is_inside_the_error_limit_fails_by_its_slope(tmp_path):
+    faint = tiny.adapt(tiny.model(num_hidden_layers=1), lora_alpha=64 * 2e-5)
+    assert "did not survive" in failure(faint, tmp_path, breakages.lost_adapter())
+
+
+def test_an_adapter_that_rounding_takes_out_again_fails_by_its_slope(tmp_path):
+    faint = tiny.adapt(tiny.model(num_hidden_layers=1).half().float(), lora_alpha=64 * 2e-5)
+    assert "did not survive" in failure(faint, tmp_path, None, precision="fp16")
 
 
 def test_a_model_that_is_itself_nan_is_not_verified(tmp_path):

@@ -91,6 +91,9 @@ def _values(edit: Edit, widths: Collection[int]) -> Iterator[tuple[str, str]]:
     """The program's own values of these widths, each after its module. Only they have types."""
     types = {x.name: x.type.tensor_type for x in (*edit.graph.value_info, *edit.graph.output)}
     for name, node in edit.makers.items() if widths else ():
-        sizes = types[name].shape.dim if name in types else ()
-        if len(sizes) > 1 and sizes[-1].dim_value in widths and types[name].elem_type in _FLOATS:
+        # The last block's output is only the sum inside a fused norm, which nothing reads.
+        is_sum = node.op_type.startswith("Skip") and [name] == node.output[3:]
+        kind = types.get(node.input[0] if is_sum else name)
+        sizes = kind.shape.dim if kind and kind.elem_type in _FLOATS else ()
+        if len(sizes) > 1 and sizes[-1].dim_value in widths:
             yield module_of(node), name
