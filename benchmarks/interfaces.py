@@ -1,20 +1,25 @@
 """Times each feature through the command line, Python, MPI and HTTP, and prints a Markdown table.
 
-python benchmarks/interfaces.py
+python benchmarks/interfaces.py [PART ...] [--bundle BUNDLE]
+
+The parts are command_line, python, http, crowd, mpi and others. A BUNDLE saves exporting SmolLM2.
 """
 
-import re
+import argparse
+import json
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from http.client import HTTPConnection
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
 import openai
-import torch
-import transformers
+from serving import serving
 
 import lora_graph
 from lora_graph.runtime import load
@@ -22,6 +27,7 @@ from lora_graph.runtime import load
 SMOL, ENCODER = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
 BIN = Path(sys.executable).parent
 PROMPT, TOKENS = "Write a short story about a lighthouse.", 64
+CLIENTS = 16
 
 
 def seconds(work, rounds=3):
@@ -82,40 +88,69 @@ def python(bundle):
 
 
 def http(bundle):
-    command = [BIN / "lora-graph", "serve", bundle, "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            url = next(found[0] for line in server.stderr if (found := re.search(r"http\S+", line)))
-            chat = openai.OpenAI(base_url=url, api_key="none").chat.completions
+    with serving(bundle) as (url, _):
+        chat = openai.OpenAI(base_url=f"{url}/v1", api_key="none").chat.completions
 
-            def ask(messages, count, **options):
-                more = {"temperature": 0, "extra_body": {"ignore_eos": True}}
-                return chat.create(
-                    model=bundle.name, messages=messages, max_tokens=count, **more, **options
-                )
-
-            story = [{"role": "user", "content": PROMPT}]
-            show(
-                "HTTP",
-                f"{TOKENS} tokens, streamed",
-                seconds(lambda: list(ask(story, TOKENS, stream=True))),
+        def ask(messages, count, **options):
+            more = {"temperature": 0, "extra_body": {"ignore_eos": True}}
+            return chat.create(
+                model=bundle.name, messages=messages, max_tokens=count, **more, **options
             )
-            turns = [{"role": "user", "content": topics["types"][:4500]}]
-            show(
-                "HTTP",
-                "A chat's first turn, about 1,000 tokens",
-                seconds(lambda: ask(turns, 1), rounds=1),
-            )
-            turns += [{"role": "assistant", "content": "I see."}, *story]
-            show("HTTP", "Its next turn", seconds(lambda: ask(turns, 1), rounds=1))
-        finally:
-            server.terminate()
+
+        story = [{"role": "user", "content": PROMPT}]
+        took = seconds(lambda: list(ask(story, TOKENS, stream=True)))
+        show("HTTP", f"{TOKENS} tokens, streamed", took)
+        turns = [{"role": "user", "content": topics["types"][:4500]}]
+        took = seconds(lambda: ask(turns, 1), rounds=1)
+        show("HTTP", "A chat's first turn, about 1,000 tokens", took)
+        turns += [{"role": "assistant", "content": "I see."}, *story]
+        show("HTTP", "Its next turn", seconds(lambda: ask(turns, 1), rounds=1))
 
 
-@torch.no_grad()
+def crowd(bundle, mpi=False):
+    """The same prompts over HTTP and in one Python call, in turns. Clients share the cores, so they
+    only send and read: they parse nothing.
+    """
+
+    def send(prompt, count, stream):
+        body = {"prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True}
+        connection = HTTPConnection(url.removeprefix("http://"))
+        connection.request("POST", "/v1/completions", json.dumps(body | {"stream": stream}))
+        reply = connection.getresponse()
+        assert b'"length"' in reply.read(), reply.status
+        connection.close()
+
+    with (
+        serving(bundle, "--prefix-cache-mb", "0", mpi=mpi) as (url, _),
+        load(bundle) as model,
+        ThreadPoolExecutor(CLIENTS) as clients,
+    ):
+        for count, given, new, stream in [
+            (1, 32, 32, True),
+            (CLIENTS, 32, 32, False),
+            (CLIENTS, 32, 32, True),
+            (CLIENTS, 8, 1, False),
+        ]:
+            prompts, ours, direct = ids(count, given).tolist(), [], []
+            for _ in range(3):
+                asks = prompts, [new] * count, [stream] * count
+                ours.append(seconds(lambda x=asks: list(clients.map(send, *x)), rounds=1))
+                call = partial(model.complete, prompts, max_new_tokens=new, ignore_eos=True)
+                direct.append(seconds(call, rounds=1))
+            work = f"{count} × {given} tokens in and {new} out{', streamed' * stream}"
+            beside = f"{min(direct) * 1000:,.0f} ms in Python"
+            show("HTTP under MPI" if mpi else "HTTP", work, min(ours), beside)
+
+
+def mpi(bundle):
+    crowd(bundle, mpi=True)
+
+
 def beside_torch(title, model, folder, shapes, vocabulary):
+    import torch  # The other parts start faster without it.
+
     lora_graph.compile(model, out=folder, verify=False)
-    with load(folder) as bundle:
+    with load(folder) as bundle, torch.no_grad():
         for shape in shapes:
             given = ids(*shape, below=vocabulary)
             eager = seconds(lambda x=given: model(input_ids=torch.from_numpy(x)))
@@ -124,17 +159,14 @@ def beside_torch(title, model, folder, shapes, vocabulary):
                 "Python",
                 f"{title}, {shape[0]} × {shape[1]} tokens",
                 took,
-                f"{eager * 1000:,.0f} ms",
+                f"{eager * 1000:,.0f} ms in eager torch",
             )
 
 
-def main():
-    print("| Interface | Work | Time | Eager torch |\n|---|---|---|---|")
+def others(bundle):
+    import transformers
+
     with tempfile.TemporaryDirectory() as work:
-        bundle = Path(work, "smol")
-        lora_graph.compile(SMOL, out=bundle)
-        for interface in (command_line, python, http):
-            interface(bundle)
         encoder = transformers.AutoModel.from_pretrained(ENCODER)
         beside_torch("MiniLM", encoder, Path(work, "encoder"), [(1, 16), (16, 256)], 30000)
         sizes = {
@@ -150,6 +182,20 @@ def main():
         beside_torch(
             "64 experts, 8 chosen", experts, Path(work, "experts"), [(1, 1), (1, 512)], 8000
         )
+
+
+def main():
+    parts = {part.__name__: part for part in (command_line, python, http, crowd, mpi, others)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART")
+    parser.add_argument("--bundle", type=Path)
+    args = parser.parse_args()
+    print("| Interface | Work | Time | Beside |\n|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as work:
+        if not (bundle := args.bundle):
+            lora_graph.compile(SMOL, out=(bundle := Path(work, "smol")))
+        for name in args.parts or parts:
+            parts[name](bundle)
 
 
 if __name__ == "__main__":

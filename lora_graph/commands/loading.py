@@ -13,6 +13,11 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundle", metavar="BUNDLE", help="a folder that `export` wrote")
+    parser.add_argument(
+        "--trust-special-tokens",
+        action="store_true",
+        help="let special tokens spelt out in users' and tools' messages count as those tokens",
+    )
     ranks = parser.add_argument_group("running the ranks")
     ranks.add_argument(
         "--transport",
@@ -71,4 +76,5 @@ def load_model(args: argparse.Namespace, transport: "Transport", **options: Any)
             share_threads(threads)
     options |= {"provider": args.provider, "batch_invariant": args.batch_invariant}
     options |= {"draft_examples": args.draft_examples, "draft_model": args.draft_model}
+    options["trust_special_tokens"] = args.trust_special_tokens
     return load(args.bundle, args.transport, threads, **options)

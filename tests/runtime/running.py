@@ -61,11 +61,12 @@ def finished(*command, **options):
 
 
 @contextmanager
-def serving(bundle, *flags, ranks=None, env=None):
-    """The server's process, with its `url`."""
+def serving(bundle, *flags, ranks=None, env=None, first=""):
+    """The server's process, with its `url`. It runs the code `first` before the command."""
     launcher = [MPIEXEC, "-n", ranks] if ranks else []
     flags = [*flags, "--port", 0, "--threads", 1, "--transport", "mpi" if ranks else "local"]
-    with started(*launcher, *LIGHT_CLI, "serve", bundle, *flags, env=env) as process:
+    command = [*LIGHT_CLI[:2], f"{first}\n{LIGHT_CLI[2]}"]
+    with started(*launcher, *command, "serve", bundle, *flags, env=env) as process:
         said = ""
         while not (found := re.search(r"(http://\S+)/v1", said)):
             line = process.stderr.readline()

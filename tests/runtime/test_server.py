@@ -1,22 +1,23 @@
 import json
-import re
 import shutil
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
+from importlib import import_module
 
 import openai
 import pytest
-from running import LIGHT_CLI, finished, serving
+import torch
+from calling import KEY, call, log_of, metric, wait_until, wait_until_idle
+from running import LIGHT_CLI, finished, greedy, serving
 
 # The openai package marks /v1/completions as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 CHAT = [{"role": "user", "content": "Hello"}]
+PICTURE = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
 GREEDY = {"model": "bundle", "temperature": 0, "max_tokens": 12}
 ENDLESS = {"prompt": "Go", "max_tokens": 4000, "ignore_eos": True, "stream": True}
-KEY = {"Authorization": "Bearer secret"}
 
 
 @pytest.fixture(scope="module")
@@ -24,37 +25,13 @@ def server(llama):
     limits = ["--max-batch", 4, "--max-queue", 8, "--max-body-mb", 1]
     with serving(llama.bundle, *limits, env={"LORA_GRAPH_API_KEY": "secret"}) as process:
         yield process
-        process.terminate()
-        assert process.communicate(timeout=60) == ("", "")  # No fault below left a traceback.
-        assert process.returncode == 0
+        assert {line["event"] for line in log_of(process)} == {"request"}  # and no failure
 
 
 @pytest.fixture(scope="module")
 def client(server):
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="secret", max_retries=0) as client:
         yield client
-
-
-def call(server, path, body=None, headers=KEY):
-    connection = HTTPConnection(server.url.removeprefix("http://"), timeout=60)
-    body = json.dumps(body) if isinstance(body, dict) else body
-    headers = headers | {"Connection": "close"}
-    connection.request("GET" if body is None else "POST", path, body, headers)
-    return connection.getresponse()
-
-
-def metric(server, name):
-    text = call(server, "/metrics", headers={}).read().decode()
-    found = re.search(rf"^lora_graph_{re.escape(name)} (\S+)$", text, re.MULTILINE)
-    return float(found[1]) if found else 0
-
-
-def wait_until_idle(server):
-    for _ in range(1000):
-        if metric(server, "requests_running") + metric(server, "requests_waiting") == 0:
-            return
-        time.sleep(0.02)
-    pytest.fail("The server still has requests.")
 
 
 def test_it_listens_on_loopback_and_names_its_export_and_models(server, client, loaded):
@@ -107,6 +84,117 @@ def test_logprobs_come_in_both_shapes(client, loaded):
     assert bytes(first.bytes).decode() == first.token
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("new", [0, 3])
+def test_echo_scores_the_prompt_as_the_eager_model_does(client, llama, loaded, new, stream):
+    asked = GREEDY | {"max_tokens": new, "echo": True, "logprobs": 1, "stream": stream}
+    reply = client.completions.create(prompt="Hello", **asked)
+    choices = [chunk.choices[0] for chunk in (reply if stream else [reply])]
+    ids = loaded.encode("Hello")
+    ids += greedy(llama.base, ids, new)
+    scores = llama.base(torch.tensor([ids])).logits[0].log_softmax(-1)
+    first, *others = (x for choice in choices for x in choice.logprobs.token_logprobs)
+    assert first is None
+    assert others == pytest.approx(scores[range(len(ids) - 1), ids[1:]].tolist(), abs=1e-4)
+    assert "".join(choice.text for choice in choices) == loaded.tokenizer.decode(ids)
+    assert [x for choice in choices for x in choice.logprobs.text_offset] == list(range(5 + new))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"presence_penalty": -2.0},
+        {"frequency_penalty": -1.5},
+        {"repetition_penalty": 0.3},
+        {"logit_bias": {"40": 100}},
+        {"min_p": 0.9, "temperature": 1.0, "seed": 3},
+        {"logit_bias": {"40": 100}, "stop_token_ids": [40]},
+        {"logit_bias": {"1": 100}, "skip_special_tokens": False},
+        {"regex": "[0-9]{3}x"},
+    ],
+    ids=str,
+)
+def test_options_reach_the_engine(client, loaded, options):
+    [plain], [expected] = (loaded.complete([CHAT], max_new_tokens=12, **x) for x in ({}, options))
+    reply = client.chat.completions.create(messages=CHAT, extra_body=options, **GREEDY)
+    assert reply.choices[0].message.content == expected.text != plain.text
+
+
+NEUTRAL = {
+    "background": False,
+    "background_options": {},
+    "access_programs": {"cyber": "standard"},
+    "best_of": 1,
+    "context_management": [],
+    "echo": False,
+    "frequency_penalty": 0,
+    "function_call": "none",
+    "functions": [],
+    "image": {"context_compression": "auto"},
+    "include": ["reasoning.encrypted_content"],
+    "logit_bias": {},
+    "max_tool_calls": 3,
+    "metadata": {"team": "a"},
+    "modalities": ["text"],
+    "n": 1,
+    "parallel_tool_calls": False,
+    "prediction": {"type": "content", "content": "Hi"},
+    "presence_penalty": 0,
+    "prompt_cache_key": "mine",
+    "prompt_cache_options": {"mode": "implicit", "ttl": "30m"},
+    "prompt_cache_retention": "24h",
+    "reasoning": {"effort": "low", "summary": "auto", "context": "auto", "mode": "standard"},
+    "reasoning_effort": "low",
+    "response_format": {"type": "text"},
+    "safety_identifier": "a",
+    "seed": 1,
+    "service_tier": "flex",
+    "stop": [],
+    "storage_routing": {"routing_key": "a"},
+    "store": True,
+    "stream_options": {"include_obfuscation": False},
+    "suffix": "",
+    "text": {"format": {"type": "text"}, "verbosity": "low"},
+    "tool_choice": "auto",
+    "tools": [],
+    "top_logprobs": 0,
+    "top_p": 1,
+    "truncation": "disabled",
+    "user": "a",
+    "verbosity": "medium",
+}
+
+
+@pytest.mark.parametrize(
+    ("path", "types", "body"),
+    [
+        ("completions", "completion", {"prompt": "Hi"}),
+        ("chat/completions", "chat.completion", {"messages": CHAT, "max_tokens": 5}),
+        ("responses", "responses.response", {"input": "Hi", "max_output_tokens": 5}),
+    ],
+)
+def test_every_parameter_of_openais_may_be_null_or_neutral(server, path, types, body):
+    module = vars(import_module(f"openai.types.{types}_create_params"))
+    [names] = [x.__annotations__ for name, x in module.items() if name.endswith("ParamsBase")]
+    answers = []
+    for more in ({}, dict.fromkeys(names), {name: NEUTRAL.get(name) for name in names}):
+        reply = json.load(call(server, f"/v1/{path}", more | body | {"temperature": 0}))
+        assert "usage" in reply, reply
+        answers.append(reply.get("choices") or reply["output"][0]["content"])
+    assert answers[0] == answers[1] == answers[2]
+
+
+def test_text_and_chats_are_tokenized_as_for_generation(server, loaded):
+    reply = json.load(call(server, "/tokenize", {"prompt": "Hi", "return_token_strs": True}))
+    ids = loaded.encode("Hi")
+    assert reply == {"count": 2, "max_model_len": 4096, "tokens": ids, "token_strs": ["H", "i"]}
+    assert json.load(call(server, "/tokenize", {"messages": CHAT}))["tokens"] == loaded.encode(CHAT)
+    assert json.load(call(server, "/detokenize", {"tokens": [1, *ids]})) == {"prompt": "<s>Hi"}
+    assert call(server, "/detokenize", {"tokens": [5000]}).status == 400
+    assert call(server, "/tokenize", {"prompt": "a" * 600_000}).status == 400
+    assert call(server, "/tokenize", {"prompt": "a"}, headers={}).status == 401
+
+
 def test_a_chats_next_turn_pays_only_for_its_new_tokens(client, loaded):
     messages = [{"role": "user", "content": [{"type": "text", "text": "Tell me more. " * 9}]}]
     first = client.chat.completions.create(messages=messages, frequency_penalty=0, **GREEDY)
@@ -146,15 +234,28 @@ def test_many_clients_get_the_text_of_solo_runs(client, loaded):
         ("completions", {"prompt": "a", "max_tokens": "5"}, 400, "invalid_value"),
         ("completions", {"prompt": "a", "stop": 0}, 400, "invalid_value"),
         ("completions", {"prompt": "a", "n": 13}, 400, "invalid_value"),
-        ("completions", {"prompt": "a", "logit_bias": {"5": 1}}, 400, "unsupported_parameter"),
+        ("completions", {"prompt": "a", "suffix": "b"}, 400, "unsupported_parameter"),
+        ("completions", {"prompt": "a", "best_of": 3}, 400, "unsupported_parameter"),
+        ("completions", {"prompt": "a", "logit_bias": {"x": 1}}, 400, "invalid_value"),
+        ("completions", {"prompt": "a", "logit_bias": {"128": 1}}, 400, "invalid_value"),
+        ("completions", {"prompt": "a", "regex": "("}, 400, "invalid_value"),
+        ("completions", {"prompt": "a", "regex": "a", "guided_json": {}}, 400, "invalid_value"),
         ("completions", {"prompt": "a" * 200_000}, 400, "context_length_exceeded"),
         ("completions", {"prompt": "a", "max_tokens": 4096}, 400, "context_length_exceeded"),
         ("completions", {"prompt": "a", "model": "poet"}, 404, "model_not_found"),
         ("completions", [b" " * 2**20, b"{}"], 413, "request_too_large"),
         ("chat/completions", {"messages": []}, 400, "invalid_value"),
         ("chat/completions", {"messages": [{"role": "user"}]}, 400, "invalid_value"),
-        ("chat/completions", {"messages": CHAT, "tools": [{}]}, 400, "unsupported_parameter"),
-        ("embeddings", {}, 404, None),
+        ("chat/completions", {"messages": CHAT, "tools": [{}]}, 400, "invalid_value"),
+        ("chat/completions", {"messages": CHAT, "tool_choice": "required"}, 400, "invalid_value"),
+        ("chat/completions", {"messages": CHAT, "tool_choice": [1]}, 400, "invalid_value"),
+        ("chat/completions", {"messages": CHAT, "audio": {}}, 400, "unsupported_parameter"),
+        ("chat/completions", {"messages": [PICTURE]}, 400, "invalid_value"),
+        ("responses", {"input": "a", "previous_response_id": "b"}, 400, "unsupported_parameter"),
+        ("responses", {"input": [{"type": "item_reference", "id": "a"}]}, 400, "invalid_value"),
+        ("responses", {"input": "a", "tools": [{"type": "web_search"}]}, 400, "invalid_value"),
+        ("embeddings", {"input": "a"}, 400, "unsupported_endpoint"),
+        ("images", {}, 404, None),
         ("completions", None, 405, None),
     ],
     ids=lambda value: str(value)[:40],
@@ -180,9 +281,7 @@ def test_a_full_queue_refuses_until_its_client_disconnects(server, stream):
     connection.request(
         "POST", "/v1/completions", json.dumps(ENDLESS | {"n": 12, "stream": stream}), KEY
     )
-    for _ in range(1000):
-        if metric(server, "requests_running"):
-            break
+    wait_until(lambda: metric(server, "requests_running"))
     assert call(server, "/v1/completions", {"prompt": "a"}).status == 429
     connection.close()
     wait_until_idle(server)

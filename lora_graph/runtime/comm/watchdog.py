@@ -20,7 +20,7 @@ _BEAT = 0.5  # seconds
 _ALIVE, _LEAVING, _GONE = range(3)  # A beat's tag tells how far its rank has come.
 
 # Reads a message, and prints it if its input then ends without a goodbye.
-_WITNESS = """trap '' INT TERM HUP; exec 3<&0
+_WITNESS = """trap '' INT TERM HUP USR1; exec 3<&0
 { read -r message <&3; read -r goodbye <&3 || printf '%s\\n' "$message" >&2; } &"""
 
 

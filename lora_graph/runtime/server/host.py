@@ -1,21 +1,32 @@
-"""Run the server: uvicorn on rank 0, the service on every rank, and a clean end for both."""
+"""Run the server: the service on every rank, HTTP beside it on rank 0, and a clean end for both."""
 
-import logging
-import signal
+import asyncio
+import gc
 import socket
 import sys
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any, cast
 
 import uvicorn
 
 from lora_graph.errors import InputError, RankError
 from lora_graph.runtime.api import Model
-from lora_graph.runtime.server.app import Api, Settings
+from lora_graph.runtime.server import limits, log
+from lora_graph.runtime.server.connections import Connection, allow_files
+from lora_graph.runtime.server.front import Front
+from lora_graph.runtime.server.limits import Settings
 from lora_graph.runtime.server.service import Service
+from lora_graph.runtime.server.signals import Signals
+from lora_graph.runtime.server.site import Site
+
+_LAST_WORD_SECONDS = 1  # for clients to read why their requests were cut short
 
 
 def claim_address(host: str, port: int) -> socket.socket:
-    """Bind without listening, so that a taken port is refused before the model is loaded."""
+    """Bind first, so that a taken port is refused before the model is loaded."""
     if not 0 <= port <= 65535:
         raise InputError(f"There is no port {port}. Choose from 1 to 65535, or 0 for a free one.")
     try:
@@ -30,56 +41,94 @@ def claim_address(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(model: Model, listener: socket.socket | None, settings: Settings) -> None:
-    """Until SIGTERM or Ctrl-C, after which the requests in flight finish. Rank 0 has `listener`."""
-    service = Service(model)
-    with model.transport.together():
-        api = Api(service, settings)
+def serve(load: Callable[[], Model], listener: socket.socket | None, settings: Settings) -> None:
+    """Until SIGTERM or Ctrl-C, after which the requests in flight finish. Rank 0 has `listener`.
 
-    # uvicorn catches these first, and passes them on once it has drained.
-    numbers = (signal.SIGINT, signal.SIGTERM)
-    before = [signal.signal(n, lambda *_: setattr(service, "signalled", True)) for n in numbers]
-    try:
-        if listener is None:
-            service.run()
-            return
-        with model.transport.in_step(), ThreadPoolExecutor(1) as thread:
-            loop = thread.submit(service.run)
-            server = Server(api, service, loop)
-            try:
-                server.run([listener])
-            finally:
-                service.close()
-            loop.result()
-            if server.force_exit:  # A second Ctrl-C drops the requests in flight.
-                raise KeyboardInterrupt
-    finally:
-        for number, handler in zip(numbers, before, strict=True):
-            signal.signal(number, handler)
-    if not service.signalled:
-        raise RankError(f"rank {service.signalled_ranks[0]} was told to stop, so all ranks did.")
-
-
-class Server(uvicorn.Server):
-    def __init__(self, api: Api, service: Service, loop: Future) -> None:
-        # Clients keep a connection for 5 s. A server that closed it as early would race with them.
-        config = uvicorn.Config(
-            api.app, log_level="warning", lifespan="off", ws="none", timeout_keep_alive=75
-        )
-        super().__init__(config)
-        self._service, self._loop = service, loop
-        logging.getLogger("uvicorn.error").addFilter(lambda _: not self.force_exit)
-
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
-        for listener in sockets or []:
+    The model runs on this thread, since MPI may allow no other to call it.
+    """
+    signals = Signals()
+    with ExitStack() as stack:
+        stack.enter_context(signals.catching_reloads())
+        stack.enter_context(log.to_stderr())
+        http = listener and stack.enter_context(Http(settings, signals).running(listener))
+        model = stack.enter_context(load())
+        service = Service(model, signals)
+        with model.transport.together():
+            site = Site(service, settings)
+        gc.freeze()  # Or each full collection would walk all that loading made.
+        stack.enter_context(signals.catching_stops())
+        if http and listener:
+            http.open(site)
             host, port = listener.getsockname()[:2]
             url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
-            print(
-                f"Serving {self._service.model.bundle.path} at {url}", file=sys.stderr, flush=True
-            )
+            print(f"Serving {model.bundle.path} at {url}", file=sys.stderr, flush=True)
+        service.run()
+    if signals.stop_at_once:
+        raise KeyboardInterrupt
+    if http and not signals.stop:
+        raise RankError(f"rank {service.stopping_ranks[0]} was told to stop, so all ranks did.")
+
+
+class Http(uvicorn.Server):
+    """uvicorn on a thread of its own. When it ends, it closes the service."""
+
+    def __init__(self, settings: Settings, signals: Signals) -> None:
+        self._front, self._settings, self._signals = Front(settings.api_keys), settings, signals
+        config = uvicorn.Config(
+            self._front,
+            http=cast(Any, partial(Connection, most=settings.max_connections)),
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            timeout_keep_alive=limits.IDLE_SECONDS,
+        )
+        super().__init__(config)
+        self._loop: Future[asyncio.AbstractEventLoop] = Future()
+        self._service: Service | None = None
+        self._abandoned = False  # Nothing would finish the requests in flight.
+
+    @contextmanager
+    def running(self, listener: socket.socket) -> Iterator["Http"]:
+        allow_files(self._settings.max_connections)
+        listener.listen(self.config.backlog)
+        with ThreadPoolExecutor(1) as thread:
+            ended = thread.submit(self.run, [listener])
+            ended.add_done_callback(lambda _: self._service and self._service.close())
+            try:
+                yield self
+            finally:
+                self._abandoned = True
+            ended.result()
+
+    def open(self, site: Site) -> None:
+        loop = self._loop.result()
+
+        def hand_over(reports: list) -> None:
+            with suppress(RuntimeError):  # The loop closes a moment before the service does.
+                loop.call_soon_threadsafe(site.hear, reports)
+
+        self._service, site.service.on_reports = site.service, hand_over
+        loop.call_soon_threadsafe(self._front.open, site)
+
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        self._loop.set_result(asyncio.get_running_loop())
+        await super().serve(sockets)
 
     async def on_tick(self, counter: int) -> bool:
-        self.force_exit |= self._loop.done()  # Nothing would finish the requests in flight.
-        told = self._service.signalled or bool(self._service.signalled_ranks)
-        return await super().on_tick(counter) or told or self.force_exit
+        told = self._signals.stop or bool(self._service and self._service.stopping_ranks)
+        return await super().on_tick(counter) or told or self._abandoned
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        drained, clock = asyncio.create_task(super().shutdown(sockets)), self._loop.result().time
+        end = clock() + self._settings.drain_seconds
+        while not (drained.done() or self._abandoned or self._signals.stop_at_once):
+            await asyncio.wait([drained], timeout=0.1)
+            if clock() >= end:
+                break
+        for task in self.server_state.tasks:
+            task.cancel()
+        await asyncio.wait([drained], timeout=_LAST_WORD_SECONDS)
+        for connection in list(self.server_state.connections):
+            cast(Connection, connection).drop()
+        await drained

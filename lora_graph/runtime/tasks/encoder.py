@@ -90,6 +90,7 @@ class Encoder:
         *,
         prompt: str | None = None,
         adapter: Adapter | None = None,
+        first_index: int = 0,  # what a refusal calls the first item
     ) -> list[Encoded]:
         """Each input's checked ids. Any thread may call this, and it runs no model."""
         task, listed = self._task_of(adapter), _listed(items)
@@ -103,7 +104,7 @@ class Encoder:
         read = self._read(list(texts.values()), prompt, limit and limit + (not truncate))
         rows = dict(zip(texts, read, strict=True))
         return [
-            self._checked(index, rows.get(index) or self._given(item), limit)
+            self._checked(first_index + index, rows.get(index) or self._given(item), limit)
             for index, item in enumerate(listed)
         ]
 
