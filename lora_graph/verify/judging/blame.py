@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from lora_graph.manifest import Manifest
 from lora_graph.runtime.bundle import Bundle
 from lora_graph.runtime.record.measure import distance
 from lora_graph.runtime.record.probe import Probe
@@ -18,7 +19,7 @@ from lora_graph.runtime.record.stored import TRAIL_BUCKETS
 from lora_graph.verify.probes.forms import Form
 from lora_graph.verify.reference.eager import Eager
 from lora_graph.verify.reference.modules import ModuleOutput, module_outputs
-from lora_graph.verify.twin.build import Tap, twin_of
+from lora_graph.verify.twin.build import Tap, Twin, twin_of
 from lora_graph.verify.twin.floats import Floats
 
 Sketches = dict[tuple[str, int], list[np.ndarray]]  # by module and width
@@ -35,8 +36,20 @@ def first_difference(
     """A sentence."""
     probe = replace(probe, first=0)
     modules = module_outputs(eager, probe)
-    widths = {x.width for x in modules if x.is_block} or {x.width for x in modules}
-    ours = _tapped(bundle, floats, probe, adapter, widths)
+    with twin_of(bundle, True, floats, judged_widths(modules)) as twin:
+        ours = tapped_values(twin, Form(twin.bundle, staged=True), probe, adapter)
+    return name_difference(bundle.manifest, modules, ours, limit)
+
+
+def judged_widths(modules: Sequence[ModuleOutput]) -> set[int]:
+    """Those of the values that go from block to block."""
+    return {x.width for x in modules if x.is_block} or {x.width for x in modules}
+
+
+def name_difference(
+    manifest: Manifest, modules: Sequence[ModuleOutput], ours: Sketches, limit: float
+) -> str:
+    widths = judged_widths(modules)
 
     def agrees(module: ModuleOutput) -> bool:
         # A module's own values are the likeliest, so they are tried first.
@@ -45,8 +58,8 @@ def first_difference(
         return any(distance(x, y) <= limit for x in (*own, *rest) for y in module.sketches)
 
     # A matrix that is fused or split by its rows has no value of its own, even in a sound bundle.
-    whole = {collective.module for collective in bundle.manifest.collectives}
-    if bundle.manifest.ranks == 1:
+    whole = {collective.module for collective in manifest.collectives}
+    if manifest.ranks == 1:
         whole = {x.path for x in modules if (x.path, x.width) in ours}
     judged = [x for x in modules if x.width in widths and (x.is_block or x.path in whole)]
     # A fault travels on, so whatever differs before a block that agrees is not one.
@@ -61,13 +74,9 @@ def first_difference(
     return agreed and f"Every module agrees up to {agreed}, so the fault comes after it."
 
 
-def _tapped(
-    bundle: Bundle, floats: Sequence[Floats], probe: Probe, adapter: str | None, widths: set[int]
-) -> Sketches:
+def tapped_values(twin: Twin, form: Form, probe: Probe, adapter: str | None) -> Sketches:
     """Rank 0's values, and their sums over the ranks, which an all-reduce may never make."""
-    with twin_of(bundle, True, floats, widths) as twin:
-        form = Form(twin.bundle, staged=True)
-        values = form.values(probe, list(twin.taps), [adapter]) if twin.taps else {}
+    values = form.values(probe, list(twin.taps), [adapter]) if twin.taps else {}
     by_tap: dict[tuple[Tap, tuple[int, ...]], list[np.ndarray]] = defaultdict(list)
     for name, rows in values.items():
         by_tap[twin.taps[name], rows.shape].append(sketch(rows, TRAIL_BUCKETS))

@@ -89,7 +89,8 @@ def _squares(edit: Edit) -> str:
 
 def _values(edit: Edit, widths: Collection[int]) -> Iterator[tuple[str, str]]:
     """The program's own values of these widths, each after its module. Only they have types."""
-    types = {x.name: x.type.tensor_type for x in (*edit.graph.value_info, *edit.graph.output)}
+    graph = edit.graph
+    types = {x.name: x.type.tensor_type for x in (*graph.input, *graph.value_info, *graph.output)}
     for name, node in edit.makers.items() if widths else ():
         # The last block's output is only the sum inside a fused norm, which nothing reads.
         is_sum = node.op_type.startswith("Skip") and [name] == node.output[3:]
