@@ -46,7 +46,7 @@ SIZES = [
     (16, "linear_head_dim o_lora_rank hc_lowrank pronunciation_embed_dim shape_embed_dim"),
     (8, "rel_extent index_topk attention_chunk_size floor_scale mamba_dt_rank time_step_rank"),
     (32, "shared_experts_intermediate_size mlp_only_intermediate_size ple_embed_dim"),
-    (64, "hidden_size_global"),
+    (64, "hidden_size_global adapter_in_dim adapter_out_dim adapter_input_size"),
     (1, "attn_layer_offset"),
     (8, "mamba_n_heads mamba_num_heads mamba_d_state state_size ssm_state_size laurel_rank"),
     (16, "mamba_d_head mamba_head_dim mamba_chunk_size chunk_size"),
