@@ -53,7 +53,7 @@ class Bare:
         )
         self.head_size, heads = size, helper.get_node_attr_value(node, "num_heads")
         pasts = node.input[3:5]
-        self.caches |= {pair: kv_heads for pair in zip(pasts, node.output[1:], strict=True)}
+        self.caches |= dict.fromkeys(zip(pasts, node.output[1:], strict=True), kv_heads)
         packed = self._operand("float32", (heads + 2 * kv_heads) * size)
         node.input[:] = [packed, "", "", *pasts, "last", "total", ANGLES, ANGLES]
         self.nodes.append(node)

@@ -1,7 +1,7 @@
 """How far an engine's logits lie from the fp32 model's, on real text.
 
 python quality.py prompts BASE FILE    writes the prompts' ids, and beside them the model's logits
-python quality.py score FILE LOGITS    writes the KL divergence and the top-1 agreement beside LOGITS
+python quality.py score FILE LOGITS    writes the KL divergence and top-1 agreement beside LOGITS
 
 The text ships with Python, and no scheme was tuned on it: pages of the manual, and source code.
 """
