@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= 2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint types benchmark
+.PHONY: demo test lint types benchmark cuda
 
 demo: .venv/installed
 	$(BIN)/python -m lora_graph.export --ranks 2
@@ -26,6 +26,11 @@ types: .venv/installed
 benchmark: .venv/installed
 	$(BIN)/pip install --quiet --editable ".[benchmarks]"
 	$(BIN)/python benchmarks/speed/run.py
+
+# The two wheels own the same files, so both go before the right one comes.
+cuda: .venv/installed
+	$(BIN)/pip uninstall --quiet --yes onnxruntime onnxruntime-gpu
+	$(BIN)/pip install --quiet "onnxruntime-gpu[cuda,cudnn]>=1.32,<2"
 
 .venv/installed: pyproject.toml requirements/*.txt
 	test -d .venv || $(PYTHON) -m venv .venv

@@ -39,6 +39,7 @@ def draft_manifest(
         export_id="",
         ranks=known.ranks,
         precision=known.precision,
+        target=known.target,
         vocab_layout=known.layout,
         inputs=[_input(node, source) for node in inputs(program) if meta.DEFAULT not in node.meta],
         outputs=[_spec(*pair) for pair in zip(known.outputs, outputs(ranks[0]), strict=False)],

@@ -8,6 +8,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from lora_graph.export.device_graphs import device_graphs
 from lora_graph.export.join import join
 from lora_graph.export.stages import cut
 from lora_graph.manifest import Manifest
@@ -25,6 +26,8 @@ def write_graphs(folder: Path, manifest: Manifest, graphs: Sequence[RankGraphs])
     for rank, each in enumerate(graphs):
         for name, model in ((MODEL_FILE, each.plain), (SLOTTED_FILE, each.slotted)):
             _write(folder / rank_folder(rank) / name, model, stamp(manifest.export_id, rank))
+    for name, model in device_graphs(manifest).items() if manifest.target == "gpu" else ():
+        _write(folder / name, model, stamp(manifest.export_id, 0))
     manifest.joined = GraphFile(file="joined.onnx") if manifest.ranks > 1 else None
     write_runnable(folder, manifest, manifest, [each.plain for each in graphs])
 

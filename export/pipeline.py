@@ -15,7 +15,7 @@ from lora_graph.export.destination import check_destination
 from lora_graph.export.options import Layout, check_options
 from lora_graph.export.sources import open_sources
 from lora_graph.manifest import Manifest
-from lora_graph.manifest.bundle import Precision
+from lora_graph.manifest.bundle import Precision, Target
 from lora_graph.models.opening import open_source
 
 if TYPE_CHECKING:
@@ -36,6 +36,7 @@ def compile(
     out: Location = "bundle",
     adapter: Location | None = None,
     precision: Precision = "fp32",
+    target: Target = "cpu",
     vocab_layout: Layout = None,
     verify: bool = True,
     keep_adapters: Mapping[str, Location] | None = None,
@@ -50,6 +51,8 @@ def compile(
     `model` is a hub id, a folder, a transformers model, a PeftModel, any other module with its
     `example_inputs`, or None for the built-in model. It is never changed.
 
+    With `target="gpu"` the bundle runs on the CUDA and WebGPU providers, and slowly on the CPU.
+
     The first two axes of each input are dynamic where the model allows; `dynamic_axes` names
     others for an input, as in `{"audio": [0, 2]}`.
 
@@ -57,7 +60,7 @@ def compile(
     `lora_graph.passes.PASSES`. `check_passes` runs the program in torch after every pass, and
     names the first one that changes its numbers.
     """
-    widths = check_options(ranks, precision, vocab_layout)
+    widths = check_options(ranks, precision, target, vocab_layout)
     if not dry_run:
         check_destination(Path(out))
     with collector_paused():
@@ -71,7 +74,7 @@ def compile(
         from lora_graph.passes.add_slots import slots_by_row
 
         passes = PASSES if passes is None else passes
-        program = _trace(source, ranks, widths, precision, dynamic_axes)
+        program = _trace(source, ranks, widths, precision, target, dynamic_axes)
         program = run_passes(program, passes, source.examples if check_passes else None)
         by_row = all(map(slots_by_row, rank_programs(program)))
         lowered = lower(program, by_row)
@@ -101,18 +104,19 @@ def trace(
     ranks: int = 2,
     adapter: Location | None = None,
     precision: Precision = "fp32",
+    target: Target = "cpu",
     vocab_layout: Layout = None,
     dynamic_axes: Axes = None,
 ) -> fx.GraphModule:
     """The program that `compile` gives its first pass. Later passes read the options from it."""
-    widths = check_options(ranks, precision, vocab_layout)
+    widths = check_options(ranks, precision, target, vocab_layout)
     return _trace(
-        open_source(model, example_inputs, adapter), ranks, widths, precision, dynamic_axes
+        open_source(model, example_inputs, adapter), ranks, widths, precision, target, dynamic_axes
     )
 
 
 def _trace(
-    source: Source, ranks: int, widths: Sequence[int] | None, precision: Precision, axes: Axes
+    source: Source, ranks: int, widths: Sequence[int] | None, precision: Precision, target: Target, axes: Axes
 ) -> fx.GraphModule:
     from lora_graph.graph.program import facts
     from lora_graph.models.traceable import trace_source
@@ -120,4 +124,5 @@ def _trace(
     program = trace_source(source, axes)
     known = facts(program)
     known.ranks, known.vocab_widths, known.precision = int(ranks), widths, precision
+    known.target = target
     return program

@@ -101,6 +101,7 @@ def _refit(
         out=out,
         adapter=adapter,
         precision=manifest.precision,
+        target=manifest.target,
         vocab_layout=reuse.chosen_layout(old, source),
         verify=verify,
         keep_adapters=places,

@@ -25,7 +25,8 @@ from lora_graph.graph.program import (
     tidy,
     unpack,
 )
-from lora_graph.weights.quantised import Half, Int8, Quantised, RotatedInt4, Table, TwoStep
+from lora_graph.weights.grouped import GPU_GROUP, GroupedInt8
+from lora_graph.weights.quantised import Half, Int4, Int8, Quantised, RotatedInt4, Table, TwoStep
 from lora_graph.weights.recipes import Recipe, anonymous
 
 aten = torch.ops.aten
@@ -49,6 +50,8 @@ def quantise(program: fx.GraphModule) -> fx.GraphModule:
         users = [node for node in calls(part, *_MATRICES) if _has_matrix(node)]
         if facts(part).precision == "fp16":
             rounded: Rounded = {node: Half(as_recipe(_matrix(node))) for node in users}
+        elif facts(part).target == "gpu":
+            rounded = _integers_for_gpu(part, users)
         else:
             rounded = _integers(part, rank, users)
         for node, recipe in rounded.items():
@@ -73,6 +76,18 @@ def _integers(program: fx.GraphModule, rank: int, users: list[fx.Node]) -> Round
                 if anonymous(exact[node]) == anonymous(exact[head]):
                     rounded[node] = TwoStep(exact[node], gain, _group(exact[node]))
     return {node: one for node, one in rounded.items() if min(one.shape[-2:]) >= _NARROWEST}
+
+
+def _integers_for_gpu(program: fx.GraphModule, users: list[fx.Node]) -> Rounded:
+    finer = set(users)
+    if facts(program).precision == "int4":
+        finer = _tables(program, users).keys() | _sensitive(program, users)
+    exact = {node: as_recipe(_matrix(node)) for node in users}
+    return {
+        node: GroupedInt8(recipe) if node in finer else Int4(recipe, GPU_GROUP)
+        for node, recipe in exact.items()
+        if min(recipe.shape[-2:]) >= _NARROWEST
+    }
 
 
 def _group(matrix: Recipe) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,16 +24,20 @@ OPSETS = {"": 23, MICROSOFT: 1}
 Lowering = Callable[[fx.Node, "Emitter"], Any]
 
 LOWERINGS: dict[Any, Lowering] = {}
+GPU_LOWERINGS: dict[Any, Lowering] = {}  # For that target, each takes the place of the other.
 
 
-def lowering(*targets: Any) -> Callable[[Lowering], Lowering]:
+def lowering(*targets: Any, table: dict[Any, Lowering] = LOWERINGS) -> Callable[[Lowering], Lowering]:
     """Register `lower(node, emit)` as the ONNX translation of ops."""
 
     def register(lower: Lowering) -> Lowering:
-        LOWERINGS.update(dict.fromkeys(map(op_of, targets), lower))
+        table.update(dict.fromkeys(map(op_of, targets), lower))
         return lower
 
     return register
+
+
+gpu_lowering = partial(lowering, table=GPU_LOWERINGS)
 
 
 @dataclass(frozen=True)

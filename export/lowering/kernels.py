@@ -1,6 +1,7 @@
 """Our own ops, and the few ATen ops with a better kernel than torch's translation gives them."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -104,13 +105,22 @@ def attention(node: fx.Node, emit: Emitter) -> str | None:
 
 @lowering(ops.cached_attention)
 def cached_attention(node: fx.Node, emit: Emitter) -> list[str]:
+    return grouped_attention(node, emit, emit.__getitem__, counted=True)
+
+
+def grouped_attention(
+    node: fx.Node, emit: Emitter, operand: Callable[[fx.Node], str], counted: bool
+) -> list[str]:
+    """If `counted`, the kernel is told how many new tokens each row has."""
     *tensors, new_lengths, last_positions, longest, cos, sin, sinks = args(node)[:11]
     scale, softcap, window, bias = args(node)[11:]
     _, kv_heads, _, size = shape_of(tensors[3])
+    counts = [*[None] * 4, new_lengths] if counted else []
+    operands = *tensors, last_positions, longest, cos, sin, None, bias, sinks, *counts
     return emit.op_with_outputs(
         3,
         "GroupQueryAttention",
-        *(*tensors, last_positions, longest, cos, sin, None, bias, sinks, *[None] * 4, new_lengths),
+        *(x and operand(x) for x in operands),
         domain=MICROSOFT,
         num_heads=node.meta["val"][0].shape[2] // size,
         kv_num_heads=kv_heads,
@@ -129,16 +139,21 @@ def key_positions(node: fx.Node, emit: Emitter) -> str:
 
 @lowering(ops.by_position)
 def by_position(node: fx.Node, emit: Emitter) -> str:
-    x, positions, longest = args(node)
+    x, positions, _ = args(node)
 
     def blank() -> tuple[str, str]:
-        seq = emit.op("Shape", positions, start=1)
-        rows = emit.op("Add", emit.op("Cast", longest, to=onnx.TensorProto.INT64), seq)
-        zeros = emit.op("ConstantOfShape", emit.op("Concat", rows, ints(shape_of(x)[2]), axis=0))
+        zeros = emit.op("ConstantOfShape", table_shape(node, emit))
         return zeros, emit.op("Unsqueeze", positions, ints(2))
 
     # Rows that land on one position are equal, so their order does not matter.
     return emit.op("ScatterND", *emit.once(("table", shape_of(x)[2]), blank), x)
+
+
+def table_shape(node: fx.Node, emit: Emitter) -> str:
+    x, positions, longest = args(node)
+    seq = emit.op("Shape", positions, start=1)
+    rows = emit.op("Add", emit.op("Cast", longest, to=onnx.TensorProto.INT64), seq)
+    return emit.op("Concat", rows, ints(shape_of(x)[2]), axis=0)
 
 
 @lowering(ops.gated_scan)

@@ -11,6 +11,7 @@ from torch import fx
 
 from lora_graph.export.graphs import RankGraphs
 from lora_graph.export.lowering.emitter import OPSETS, Emitter, External, onnx_dtype
+from lora_graph.export.lowering.gpu.attention import prepare_caches
 from lora_graph.export.lowering.names import reads, rename
 from lora_graph.export.lowering.nodes import NodeLowerer
 from lora_graph.graph import meta, ops
@@ -36,6 +37,8 @@ def lower(program: fx.GraphModule, slots_by_row: bool) -> list[Lowered]:
     """Each rank as it is, and again with slots, which its program then keeps."""
     lowerer, lowered = NodeLowerer(facts(program)), []
     for part in rank_programs(program):
+        if facts(part).target == "gpu":
+            prepare_caches(part)
         plain, layout = _Rank(part, lowerer).finish()
         add_slots(part, {recipe: name for name, recipe in layout.recipes.items()}, slots_by_row)
         slotted, same_layout = _Rank(part, lowerer).finish()

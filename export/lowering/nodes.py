@@ -7,8 +7,8 @@ from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from lora_graph.errors import InputError
-from lora_graph.export.lowering import kernels, norms, products, torchlib  # noqa: F401
-from lora_graph.export.lowering.emitter import LOWERINGS, Emitter
+from lora_graph.export.lowering import gpu, kernels, norms, products, torchlib  # noqa: F401
+from lora_graph.export.lowering.emitter import GPU_LOWERINGS, LOWERINGS, Emitter
 from lora_graph.graph.builder import all_arguments, signature
 from lora_graph.graph.kinds import mutates, packet
 from lora_graph.graph.ops import BODIES
@@ -23,12 +23,13 @@ class NodeLowerer:
 
     def __init__(self, known: Facts) -> None:
         self.fake_mode = known.fake_mode
+        self.own = LOWERINGS | GPU_LOWERINGS if known.target == "gpu" else LOWERINGS
         self.cache: dict[Any, torchlib.Translation | fx.GraphModule | None] = {}
 
     def lower(self, node: fx.Node, emit: Emitter, depth: int = 0) -> None:
         if recipe_of(node):
             return  # stored when something reads it
-        own = LOWERINGS.get(node.target) or LOWERINGS.get(packet(node))
+        own = self.own.get(node.target) or self.own.get(packet(node))
         result = own and own(node, emit)
         if result is None:
             key = node.target, signature(node.args), signature(node.kwargs)

@@ -1,6 +1,6 @@
 """Products by a stored matrix, and lookups in one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -109,34 +109,45 @@ def embedding(node: fx.Node, emit: Emitter) -> str:
 
 @lowering(ops.expert_linear)
 def expert_linear(node: fx.Node, emit: Emitter) -> str:
-    """Sort the rows by expert, so that each expert multiplies only its own, which may be none."""
+    weight = args(node)[1]
+    experts, recipe = shape_of(weight)[0], recipe_of(weight)
+
+    def by_experts(rows: str, owners: str, counts: str) -> str:
+        def shares(value: str) -> list[str]:
+            return emit.op_with_outputs(experts, "Split", value, counts, axis=0)
+
+        if isinstance(recipe, Integers):
+            # All rows are made ready at once: an idle expert then costs a step only one node.
+            rows = emit.op("Mul", rows, emit.op("Gather", emit.weight(weight)[-1], owners))
+            inputs = map(shares, integers.operands(emit, rows, [owners], recipe))
+            products = [
+                integers.multiply(emit, share, recipe, *emit.weight(weight, expert)[:2])
+                for expert, share in enumerate(zip(*inputs, strict=True))
+            ]
+        else:
+            products = [
+                _in_floats(emit, share, emit.weight(weight, expert)[0], recipe)
+                for expert, share in enumerate(shares(rows))
+            ]
+        return emit.op("Concat", *products, axis=0)
+
+    return sorted_by_expert(node, emit, by_experts)
+
+
+def sorted_by_expert(node: fx.Node, emit: Emitter, multiply: Callable[[str, str, str], str]) -> str:
+    """Sort the rows by expert, so that each expert multiplies only its own, which may be none.
+
+    `multiply` takes the sorted rows, each one's expert, and each expert's count.
+    """
     x, weight, chosen = args(node)
-    (experts, out, features), recipe = shape_of(weight), recipe_of(weight)
-    picks = shape_of(chosen)[1]
+    (experts, out, features), picks = shape_of(weight), shape_of(chosen)[1]
     owners, order, inverse, counts = emit.once(
         ("routes", emit[chosen]), lambda: _route(emit, chosen, experts)
     )
     if shape_of(x)[1] != picks:
         order = emit.op("Div", order, np.int64(picks))
     rows = emit.op("Gather", emit.op("Reshape", x, ints(-1, features)), order)
-
-    def shares(value: str) -> list[str]:
-        return emit.op_with_outputs(experts, "Split", value, counts, axis=0)
-
-    if isinstance(recipe, Integers):
-        # All rows are made ready at once: an idle expert then costs a step only one node.
-        rows = emit.op("Mul", rows, emit.op("Gather", emit.weight(weight)[-1], owners))
-        inputs = map(shares, integers.operands(emit, rows, [owners], recipe))
-        products = [
-            integers.multiply(emit, share, recipe, *emit.weight(weight, expert)[:2])
-            for expert, share in enumerate(zip(*inputs, strict=True))
-        ]
-    else:
-        products = [
-            _in_floats(emit, share, emit.weight(weight, expert)[0], recipe)
-            for expert, share in enumerate(shares(rows))
-        ]
-    unsorted = emit.op("Gather", emit.op("Concat", *products, axis=0), inverse)
+    unsorted = emit.op("Gather", multiply(rows, owners, counts), inverse)
     return emit.op("Reshape", unsorted, ints(-1, picks, out))
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import lora_graph
 from lora_graph.errors import InputError
-from lora_graph.manifest.bundle import PRECISIONS
+from lora_graph.manifest.bundle import PRECISIONS, TARGETS
 from lora_graph.report import print_report
 
 
@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ranks", metavar="N", type=int, help="how many ranks to split over (default: 2)")
     add("--out", metavar="DIR", type=Path, default="bundle", help="the bundle (default: bundle)")
     add("--precision", choices=PRECISIONS, default="fp32", help="of the weights (default: fp32)")
+    add("--target", choices=TARGETS, default="cpu", help="where it is to run (default: cpu)")
     add("--vocab-layout", metavar="W0,W1,...", help="each rank's vocabulary rows (default: even)")
     add(
         "--keep-adapter",
@@ -43,6 +44,7 @@ def run(args: argparse.Namespace) -> None:
         out=args.out,
         adapter=args.adapter,
         precision=args.precision,
+        target=args.target,
         vocab_layout=widths,
         verify=not args.no_verify,
         keep_adapters=kept,

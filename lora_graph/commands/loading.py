@@ -32,7 +32,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for each process (default: its share of the cores)",
     )
     ranks.add_argument(
-        "--provider", metavar="NAME", help="an ONNX Runtime execution provider (default: CPU)"
+        "--provider", metavar="NAME", help="cuda, webgpu or another of ONNX Runtime's (default: cpu)"
+    )
+    ranks.add_argument(
+        "--provider-option",
+        type=_key_and_value,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="for that provider, as ONNX Runtime names it; may be repeated",
     )
     ranks.add_argument(
         "--batch-invariant",
@@ -49,6 +57,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     drafts.add_argument(
         "--draft-model", metavar="BUNDLE", help="a smaller model with the same tokens"
     )
+
+
+def _key_and_value(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} needs a key and a value, as in device_id=1")
+    return key, value
 
 
 def on_every_rank(
@@ -77,4 +92,5 @@ def load_model(args: argparse.Namespace, transport: "Transport", **options: Any)
     options |= {"provider": args.provider, "batch_invariant": args.batch_invariant}
     options |= {"draft_examples": args.draft_examples, "draft_model": args.draft_model}
     options["trust_special_tokens"] = args.trust_special_tokens
+    options["provider_options"] = dict(args.provider_option)
     return load(args.bundle, args.transport, threads, **options)

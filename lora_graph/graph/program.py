@@ -16,7 +16,7 @@ from torch import fx, nn
 from lora_graph.errors import InputError
 from lora_graph.graph import meta
 from lora_graph.layout import VocabLayout
-from lora_graph.manifest.bundle import Precision, Replicated
+from lora_graph.manifest.bundle import Precision, Replicated, Target
 from lora_graph.manifest.graphs import Decoder
 from lora_graph.manifest.sizes import Condition
 from lora_graph.private.torch import FakeTensorMode, LazyGraphModule, op_of
@@ -54,6 +54,7 @@ class Facts:
     ranks: int = 1
     vocab_widths: Sequence[int] | None = None
     precision: Precision = "fp32"
+    target: Target = "cpu"
 
     layout: VocabLayout | None = None
     decoder: Decoder | None = None

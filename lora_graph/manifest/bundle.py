@@ -27,6 +27,7 @@ TOKENIZER_FILE = "tokenizer.json"
 Precision = Literal["fp32", "fp16", "int8", "int4"]
 Target = Literal["cpu", "gpu"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
+TARGETS: tuple[Target, ...] = get_args(Target)
 
 
 def rank_folder(rank: int) -> str:

@@ -87,6 +87,9 @@ class Decoder(Schema):
     logits: str
     cached: bool  # if not, there are no states: past lengths are 0 and a step reruns the sequence
     ragged: bool  # if not, the rows of one run must agree in past length and in new length
+    # If not, several rows take several tokens at once only while none of them has a past.
+    chunks_together: bool = True
+    capped_attention: bool = False  # set in a bundle for GPUs, not all of which can cap scores
     # The last collective gathers finished logits on the last axis: on rank r, the first
     # len(vocab_layout.tokens(r)) columns of its input are that rank's.
     split_logits: bool

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lora_graph.errors import InputError
+from lora_graph.errors import InputError, LoraGraphError, VerificationError
 from lora_graph.manifest import Manifest
 from lora_graph.runtime.api import Model
 from lora_graph.runtime.bundle import Bundle
@@ -21,11 +21,14 @@ from lora_graph.runtime.engine.engine import Engine
 from lora_graph.runtime.engine.invariance import check_invariance
 from lora_graph.runtime.engine.runner import Runner
 from lora_graph.runtime.engine.scheduler import Limits
-from lora_graph.runtime.engine.trial import check_steps
+from lora_graph.runtime.engine.trial import steps_agree
+from lora_graph.runtime.execute.gpus import on_device
 from lora_graph.runtime.execute.providers import CPU, find_provider
 from lora_graph.runtime.execute.ranks import Ranks
 from lora_graph.runtime.execute.sessions import check_threads
+from lora_graph.runtime.record.replay import check_loaded
 
+_ASSUMED_GPU = 8 << 30  # WebGPU does not tell a device's memory.
 _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -69,8 +72,12 @@ def load(
                 f"least 1, and the prefix cache ({prefix_cache_mb} MB) at least 0."
             )
         opened = Bundle(bundle)
-        chosen = find_provider(provider, provider_options)
-        chosen.check_bundle(opened.manifest)
+        chosen = on_device(find_provider(provider, provider_options), link.place)
+        if batch_invariant and opened.manifest.target == "gpu":
+            raise InputError(
+                "A bundle for GPUs cannot promise the same bits in any batch. Leave "
+                "batch_invariant off, or export with --target cpu."
+            )
     manifest = opened.manifest
     threads = threads or link.default_threads()
     open_ranks = partial(
@@ -82,7 +89,7 @@ def load(
         runner = Runner(manifest, open_ranks(opened, manifest), batch_invariant)
     engine = None
     if manifest.decoder:
-        budget = kv_cache_mb << 20 if kv_cache_mb else _default_budget(manifest)
+        budget = kv_cache_mb << 20 if kv_cache_mb else _default_budget(runner)
         most_rows = manifest.max_sizes.get(str(manifest.inputs[0].shape[0]), max_batch)
         limits = Limits(
             manifest.decoder,
@@ -96,9 +103,9 @@ def load(
     with link.together():
         model = Model(opened, runner, engine, open_ranks, trust_special_tokens)
         opened.check_unchanged()
-    if engine and chosen.name != CPU:
+    if chosen.name != CPU:
         with link.together():
-            check_steps(runner, chosen.name)
+            _try_provider(model, chosen.name)
     if draft_examples is not None:
         add_examples(model.engine, model.tokenizer, draft_examples)
     if draft_model is not None:
@@ -113,6 +120,24 @@ def load(
     return model
 
 
+def _try_provider(model: Model, name: str) -> None:
+    """The export verified the bundle on the CPU only."""
+    remedy = "Use another provider or a higher --precision, or update the device's driver."
+    try:
+        check_loaded(model, advice=f"That is on {name}. {remedy}")
+        if model.manifest.decoder and not steps_agree(model.runner):
+            raise VerificationError(
+                f"On {name}, the model's logits are not finite, or differ between one step and "
+                f"several. {remedy}"
+            )
+    except LoraGraphError:
+        raise
+    except Exception as error:  # ONNX Runtime's errors share no narrower base.
+        if model.transport.processes > 1:
+            raise  # The other ranks may be waiting in a collective.
+        raise InputError(f"{name} cannot run this bundle: {error}. {remedy}") from error
+
+
 def _check_ranks(bundle: Bundle, link: Transport, transport: str) -> None:
     manifest = bundle.manifest
     first = link.announce(manifest.identity.encode()).decode()
@@ -124,10 +149,13 @@ def _check_ranks(bundle: Bundle, link: Transport, transport: str) -> None:
     bundle.check_identity(first)
 
 
-def _default_budget(manifest: Manifest) -> int:
+def _default_budget(runner: Runner) -> int:
+    manifest, device = runner.manifest, runner.ranks.device
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for file in _MEMORY_LIMITS:  # A container may have less than its host.
         with suppress(OSError, ValueError):
             memory = min(memory, int(Path(file).read_text()))
+    if device:
+        memory = (device.gpu.memory_size() or min(memory, _ASSUMED_GPU)) * runner.transport.processes
     weights = sum(shard.weights_size for shard in manifest.shards)
     return max((memory - weights) // 2, memory // 8)

@@ -3,15 +3,15 @@
 import pytest
 from running import greedy
 
-from lora_graph.errors import InputError
+from lora_graph.errors import InputError, VerificationError
 from lora_graph.runtime import load
 from lora_graph.runtime.cache.pool import Pool
-from lora_graph.runtime.execute import providers
+from lora_graph.runtime.execute import gpus, providers
 
 OTHER = "azure"  # The stock wheel has it, and it leaves all of our nodes to the CPU.
 
 
-@pytest.mark.parametrize("name", [providers.CUDA, providers.WEBGPU])
+@pytest.mark.parametrize("name", [gpus.CUDA, gpus.WEBGPU])
 def test_a_gpu_refuses_a_bundle_for_the_cpu(llama, monkeypatch, name):
     monkeypatch.setattr(providers.ort, "get_available_providers", lambda: [name, providers.CPU])
     with pytest.raises(InputError, match="--target gpu"):
@@ -31,7 +31,7 @@ def test_a_provider_that_loses_the_cache_is_refused(llama, monkeypatch):
         return pasts, {name: array.copy() for name, array in presents.items()}
 
     monkeypatch.setattr(Pool, "bind", writing_elsewhere)
-    with pytest.raises(InputError, match="AzureExecutionProvider"):
+    with pytest.raises(VerificationError, match="AzureExecutionProvider"):
         load(llama.bundle, threads=1, provider=OTHER)
 
 

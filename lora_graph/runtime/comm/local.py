@@ -14,6 +14,7 @@ class Transport:
 
     process = 0
     processes = 1
+    place: int | None = None  # among the processes of its host
 
     def default_threads(self) -> int:
         return usable_cores()

@@ -36,6 +36,8 @@ class MpiTransport(Transport):
         self._watch = Watch(MPI.COMM_WORLD.Dup())
         cpus = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
         place = xxhash.xxh32_intdigest(f"{socket.gethostname()} {cpus}".encode())
+        hosts = self.gather(np.array(xxhash.xxh32_intdigest(socket.gethostname().encode())))
+        self.place = int((hosts[: self.process] == hosts[self.process]).sum())
         self._neighbours = int((self.gather(np.array(place)) == place).sum())
 
     def default_threads(self) -> int:

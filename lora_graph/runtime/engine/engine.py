@@ -119,8 +119,9 @@ class Engine:
         rows = list(enumerate(works, step.first_row))
         before = {row: pool.checkpoint(row) for row, work in rows if work.guesses}
         extra = self._preferences(works)
+        best_of = len(self._vocabulary.own) * all(work.request.needs_only_best for work in works)
         try:
-            logits = self.runner.run(pool, step, (name,), extra)[name]
+            logits = self.runner.run(pool, step, (name,), extra, best_of)[name]
         except Exception as error:  # ONNX Runtime's errors share no narrower base.
             if self.runner.transport.processes > 1:
                 raise  # The other ranks may be waiting in a collective.

@@ -85,6 +85,12 @@ class Request:
         return self._scored < self.prompt_length
 
     @property
+    def needs_only_best(self) -> bool:
+        """Whether it reads no logit but the largest."""
+        reads_more = self.processors or self.scores_prompt or self.options.logprobs is not None
+        return self.options.greedy and not reads_more
+
+    @property
     def has_news(self) -> bool:
         return bool(self._news.tokens or self._news.finish_reason)
 

@@ -8,11 +8,14 @@ import numpy as np
 
 from lora_graph.manifest import Manifest
 from lora_graph.manifest.graphs import NEW_LENGTHS, PAST_LENGTHS, WANTED, Decoder, TensorSpec
+from lora_graph.runtime.cache.device_pool import DevicePool
 from lora_graph.runtime.cache.kinds import rewinds
 from lora_graph.runtime.cache.pool import Pool
+from lora_graph.runtime.engine.pieces import run_in_pieces, runs_together
 from lora_graph.runtime.execute.buffers import Arrays
 from lora_graph.runtime.execute.factors import Adapter, Factors
 from lora_graph.runtime.execute.ranks import Ranks, Run
+from lora_graph.runtime.execute.resident import DeviceFactors
 
 # Binding is felt only in small steps, and a run that can be repeated holds all its buffers.
 _REPEATED_TOKENS = 32
@@ -42,7 +45,8 @@ class Runner:
         self.manifest, self.transport, self._invariant = manifest, ranks.transport, batch_invariant
         self.states = [state for rank in ranks.held for state in manifest.states_of(rank)]
         self.steps = 0
-        self._factors = Factors(manifest.slots_by_row)
+        by_row, device = manifest.slots_by_row, ranks.device
+        self._factors = DeviceFactors(by_row, device) if device else Factors(by_row)
         self.use(ranks)
 
     def use(self, ranks: Ranks) -> None:
@@ -60,6 +64,8 @@ class Runner:
         return self.ranks.run(feeds | self._factors.feeds(0, [adapter]), outputs).outputs
 
     def new_pool(self, rows: int, capacity: int) -> Pool:
+        if device := self.ranks.device:
+            return DevicePool(device, self.states, rows, capacity)
         return Pool(self.states, rows, capacity)
 
     def resize(self, pool: Pool, rows: int, capacity: int, lengths: Sequence[int]) -> Pool:
@@ -67,12 +73,18 @@ class Runner:
         return pool.resized(rows, capacity, lengths)
 
     def run(
-        self, pool: Pool, step: Step, outputs: tuple[str, ...], extra: Arrays | None = None
+        self, pool: Pool, step: Step, outputs: tuple[str, ...], extra: Arrays | None = None, best_of: int = 0
     ) -> Arrays:
         """Outputs are [rows, wanted, ...], with padding. The next step may overwrite them.
 
-        `extra` holds optional inputs of that form.
+        `extra` holds optional inputs of that form. For `best_of`, see `Ranks.run`.
         """
+        if not runs_together(self.decoder, step.rows, self.ranks.widest_step):
+
+            def run_row(index: int, row: Row, extra: Arrays) -> Arrays:
+                return self.run(pool, Step([row], step.first_row + index), outputs, extra, best_of)
+
+            return run_in_pieces(run_row, step.rows, extra or {}, self.ranks.widest_step)
         feeds, count = self._feeds(step, pool.capacity, extra or {}), len(step.rows)
         for index, row in enumerate(step.rows, step.first_row):
             if not row.past:
@@ -89,8 +101,8 @@ class Runner:
         else:
             pasts, presents = pool.bind(step.first_row, count)
             inputs = feeds | pasts | self._factors.feeds(step.first_row, adapters)
-            repeatable = feeds[self.decoder.ids].size <= _REPEATED_TOKENS
-            run = self.ranks.run(inputs, outputs, into=presents, repeatable=repeatable)
+            repeatable = self.ranks.repeats and feeds[self.decoder.ids].size <= _REPEATED_TOKENS
+            run = self.ranks.run(inputs, outputs, into=presents, repeatable=repeatable, best_of=best_of)
             if repeatable:
                 runs[key] = feeds, run
                 if len(runs) > _RUNS_PER_POOL:

@@ -14,6 +14,7 @@ from lora_graph.manifest.graphs import Decoder
 from lora_graph.runtime.cache.kinds import Footprint
 from lora_graph.runtime.engine.drafters import LONGEST_DRAFT, Draft
 from lora_graph.runtime.engine.drafters.costs import StepCosts
+from lora_graph.runtime.engine.pieces import runs_together
 from lora_graph.runtime.engine.request import Request
 from lora_graph.runtime.engine.runner import Row, Step
 
@@ -178,6 +179,8 @@ class Scheduler:
             return False
         if work.adapter is not last.adapter and not self.limits.mixes_adapters:
             return False
+        if not runs_together(self.limits.decoder, joined):
+            return False
         if not self.limits.decoder.ragged:
             return (work.past, len(work.tokens)) == (last.past, len(last.tokens))
         widths = [len(other.tokens) for other in joined]
@@ -194,7 +197,7 @@ class Scheduler:
         # A state that cannot be rewound is rolled back, and then reruns all of the step's tokens.
         if not self.limits.decoder.cached or (width > 1 and not (lone and self.limits.rewinds)):
             return works
-        if not lone and not self.limits.decoder.ragged:
+        if not lone and not (self.limits.decoder.ragged and self.limits.decoder.chunks_together):
             return works
         room = min(self._room(works) - width, LONGEST_DRAFT)
         drafts = [_draft(work, room) for work in works]

@@ -1,25 +1,37 @@
-"""Whether a provider keeps a row's states from one step to the next. Some lose them in silence."""
+"""Whether a provider gives a sequence the same logits in any steps.
+
+Some lose a state between steps in silence, and some have a wrong kernel for long steps only.
+"""
 
 import numpy as np
 
-from lora_graph.errors import InputError
-from lora_graph.runtime.engine.runner import Runner
+from lora_graph.runtime.engine.runner import Row, Runner, Step
 
-_LENGTH, _PREFILL = 8, 3
-# Of the logits' spread. Rounding stays far below this, and a lost state far above.
-_LIMITS = {"fp32": 0.01, "fp16": 0.1, "int8": 0.25, "int4": 0.25}
+_WIDTHS = (3, 1, 1, 1, 17, 17)
+# Of the logits' spread, at the median place: elsewhere a router may break a near tie otherwise.
+_EXACT, _HALVES, _ROUNDED_INPUTS = 0.003, 0.05, 0.25
 
 
-def check_steps(runner: Runner, provider: str) -> None:
-    """Token by token must give what all at once does. That needs no stored probe."""
-    manifest = runner.manifest
-    length = min(_LENGTH, runner.decoder.reach(0))
-    tokens = np.random.default_rng(0).integers(manifest.inputs[0].bound or 2, size=length).tolist()
-    whole, stepped = (runner.logits(tokens, first, None) for first in (length, _PREFILL))
-    plain = np.abs(whole) < 1e30  # A banned token has -inf.
-    error = np.sqrt(np.square(stepped[plain] - whole[plain]).mean()) if plain.any() else np.inf
-    if not (plain.any() and error <= _LIMITS[manifest.precision] * whole[plain].std()):
-        raise InputError(
-            f"On {provider}, the model's logits are not finite, or differ between one step and "
-            "several. Use another provider, or export with a higher --precision."
-        )
+def steps_agree(runner: Runner) -> bool:
+    """Needs no stored probe."""
+    manifest, decoder = runner.manifest, runner.decoder
+    if not decoder.cached:
+        return True
+    ends = sorted({min(end, decoder.reach(0)) for end in np.cumsum(_WIDTHS).tolist()})
+    tokens = np.random.default_rng(0).integers(manifest.inputs[0].bound or 2, size=ends[-1])
+    whole, stepped = (_logits(runner, tokens.tolist(), x) for x in (ends[-1:], ends))
+    banned = (whole < -1e30).all(0)
+    whole, stepped = whole[:, ~banned], stepped[:, ~banned]
+    with np.errstate(all="ignore"):
+        errors = np.sqrt(np.square(stepped - whole).mean(1)) / whole.std()
+    limit = _HALVES if manifest.target == "gpu" or manifest.precision == "fp16" else _ROUNDED_INPUTS
+    limit = _EXACT if manifest.precision == "fp32" else limit
+    return bool(whole.size and np.median(errors) <= limit)
+
+
+def _logits(runner: Runner, tokens: list[int], ends: list[int]) -> np.ndarray:
+    pool, name, logits = runner.new_pool(1, len(tokens) + 1), runner.decoder.logits, []
+    for start, end in zip([0, *ends], ends, strict=False):
+        step = Step([Row(start, tokens[start:end], range(end - start))])
+        logits.append(runner.run(pool, step, (name,))[name][0, : end - start].astype(np.float32))
+    return np.concatenate(logits)

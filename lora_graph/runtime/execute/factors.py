@@ -10,7 +10,7 @@ from lora_graph.manifest.bundle import rank_folder, rank_name
 from lora_graph.runtime.bundle import Bundle
 from lora_graph.runtime.execute.buffers import Arrays, zeros
 
-_RESIDENT = 16  # adapters whose factors stay in memory; the others are read when next used
+RESIDENT = 16  # adapters whose factors stay in memory; the others are read when next used
 
 
 class Adapter:
@@ -35,7 +35,7 @@ class Factors:
 
     def __init__(self, by_row: bool) -> None:
         self._by_row = by_row
-        self._read = lru_cache(_RESIDENT)(Adapter.read)
+        self._read = lru_cache(RESIDENT)(Adapter.read)
         self._bank: Arrays = {}  # [rows, ...] for each slot, with zeros past an adapter's rank
         self._banked: list[Adapter | None] = []
         self._edition = 0

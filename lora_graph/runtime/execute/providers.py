@@ -11,7 +11,7 @@ import onnxruntime as ort
 from lora_graph.errors import InputError
 from lora_graph.manifest import Manifest
 
-CPU, CUDA, WEBGPU = "CPUExecutionProvider", "CUDAExecutionProvider", "WebGpuExecutionProvider"
+CPU = "CPUExecutionProvider"
 
 _INSTALLS = {
     "webgpu": "pip install onnxruntime-ep-webgpu",
@@ -27,12 +27,13 @@ class Provider:
     name: str = CPU
     options: Mapping[str, str] = field(default_factory=dict)
 
+    @property
+    def widest_step(self) -> int | None:
+        """The most new tokens for which its cached attention is right."""
+        return None
+
     def check_bundle(self, manifest: Manifest) -> None:
-        if self.name in (CUDA, WEBGPU) and manifest.target != "gpu":
-            raise InputError(
-                f"The bundle was exported for the CPU, with operators that {self.name} lacks. "
-                "Export it again with --target gpu, or leave the provider out."
-            )
+        """Refuse what it is known not to run rightly. `load` then tries the rest."""
 
     def open(self, model: Path, options: ort.SessionOptions) -> ort.InferenceSession:
         providers = [(self.name, dict(self.options)), CPU][: 1 + (self.name != CPU)]

@@ -4,13 +4,18 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from lora_graph.manifest.bundle import rank_folder, rank_name
 from lora_graph.manifest.graphs import WANTED, Collective, Entry
 from lora_graph.runtime.bundle import Bundle
 from lora_graph.runtime.comm.local import Transport
 from lora_graph.runtime.execute.buffers import Arrays
+from lora_graph.runtime.execute.device import Device, DeviceArray
+from lora_graph.runtime.execute.gpus import Gpu
+from lora_graph.runtime.execute.providers import CPU, Provider
+from lora_graph.runtime.execute.resident import DeviceStage
 from lora_graph.runtime.execute.sessions import open_session
 from lora_graph.runtime.execute.stage import OpenStage
 
@@ -38,7 +43,8 @@ class Ranks:
         *,
         staged: bool = False,
         takes_turns: bool = False,
-        **session_options: Any,
+        threads: int | None = None,
+        provider: Provider | None = None,
     ) -> None:
         """Ranks in one process run as the bundle's joined graph, unless `staged`.
 
@@ -46,13 +52,21 @@ class Ranks:
         """
         manifest = bundle.manifest
         self.transport, self.held = transport, transport.held_ranks(manifest.ranks)
+        provider = provider or Provider()
+        provider.check_bundle(manifest)
+        self.device, self.widest_step = None, provider.widest_step
+        if isinstance(provider, Gpu):
+            provider.check_room(sum(manifest.shards[rank].weights_size for rank in self.held))
+            self.device = Device(bundle, provider, threads)
+        self.repeats = provider.name == CPU  # Any other may copy an input as it is bound.
         self.slotted = bool(manifest.kept_adapters)
         self._shared = manifest.shared_inputs(entry) | {x.output for x in entry.collectives}
         joined = entry.joined if len(self.held) > 1 and not staged else None
         alone = not takes_turns and (bool(joined) or len(self.held) == len(entry.schedule) == 1)
 
         def opened(file: Path, key: Callable[[str], str]) -> OpenStage:
-            return OpenStage(open_session(file, alone=alone, **session_options), key)
+            session = open_session(file, threads, provider, alone=alone)
+            return DeviceStage(session, key, self.device) if self.device else OpenStage(session, key)
 
         self._schedule: list[tuple[list[OpenStage], Collective | None]] = []
         if joined:
@@ -79,11 +93,13 @@ class Ranks:
         *,
         into: Arrays | None = None,
         repeatable: bool = False,
+        best_of: int = 0,
     ) -> Run:
         """Run until `outputs` are known and the arrays of `into` are written.
 
         An output is the first rank's, unless it is named by its `rank_name`. A `repeatable` run
-        holds every value between stages; otherwise each is freed after use.
+        holds every value between stages; otherwise each is freed after use. Given `best_of`, the
+        caller reads only the largest of so many columns, and a GPU sends no other.
         """
         keys = {name: name if name in self._made else self._first_key(name) for name in outputs}
         into, values, run, latest = into or {}, dict(feeds), Run(), {}  # type: ignore[var-annotated]
@@ -101,7 +117,7 @@ class Ranks:
             if collective:
                 spent += (pieces := [self._key(rank, collective.input) for rank in self.held])
                 join, values[collective.output] = self.transport.bind(
-                    collective, [values[key] for key in pieces]
+                    collective, [np.asarray(values[key]) for key in pieces]
                 )
                 join()
                 remember(join)
@@ -109,8 +125,14 @@ class Ranks:
             for key in spent:
                 if self._last_reader.get(key, stages[0]) in stages and key not in asked:
                     values.pop(key, None)
-        run.outputs = {name: values[key] for name, key in keys.items()}
+        run.outputs = {name: _on_host(values[key], best_of) for name, key in keys.items()}
         return run
 
     def _key(self, rank: int, name: str) -> str:
         return name if name in self._shared else rank_name(rank, name)
+
+
+def _on_host(value: np.ndarray | DeviceArray, best_of: int) -> np.ndarray:
+    if best_of and isinstance(value, DeviceArray) and value.dtype == "float32":
+        return value.device.best(value, best_of)
+    return np.asarray(value)

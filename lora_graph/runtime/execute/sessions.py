@@ -81,11 +81,12 @@ def open_session(
         options.intra_op_num_threads = threads or usable_cores()
     if not pack:
         options.add_session_config_entry("session.disable_prepacking", "1")
+    provider = provider or Provider()
     if not alone:
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+    if not alone and provider.name == CPU:  # With a shared allocator, WebGPU loses uploads.
         _register_arena()
         options.add_session_config_entry("session.use_env_allocators", "1")
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-    provider = provider or Provider()
     if provider.name == CPU:  # There these fused kernels take two to five times as long.
         options.add_session_config_entry(
             "optimization.disable_specified_optimizers", "SkipLayerNormFusion;BiasGeluFusion"

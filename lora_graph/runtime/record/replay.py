@@ -17,17 +17,17 @@ _AT_LOAD = 2  # probes: one row in cached steps, and a padded batch
 REMEDY = "Run `lora-graph verify` on this host, and on the one that exported."
 
 
-def check_loaded(model: Model) -> bool:
+def check_loaded(model: Model, advice: str = REMEDY) -> bool:
     """Raises VerificationError on a mismatch. Returns False if the bundle stores no probes."""
     if model.manifest.verdict is None:
         return False
     # Every kept adapter goes through the same kernels, so one stands for all.
-    replay_loaded(model, [None, *model.adapters][:2], _AT_LOAD)
+    replay_loaded(model, [None, *model.adapters][:2], _AT_LOAD, advice)
     return True
 
 
 def replay_loaded(
-    model: Model, adapters: Sequence[str | None], probes: int | None = None
+    model: Model, adapters: Sequence[str | None], probes: int | None = None, advice: str = REMEDY
 ) -> list[tuple[float, float]]:
     """The error and the limit of each adapter's first `probes`. Nothing else may be running."""
     figures = []
@@ -35,7 +35,7 @@ def replay_loaded(
         record, adapter = read_record(model.bundle, name), model.adapter(name)
         with model.transport.in_step():
             actual = [run_probe(model.runner, x, [adapter]) for x in record.probes[:probes]]
-        figures += judge_replay(model.manifest, record, actual, name)
+        figures += judge_replay(model.manifest, record, actual, name, advice)
     return figures
 
 
