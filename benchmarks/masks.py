@@ -61,7 +61,11 @@ if __name__ == "__main__":
     parser.add_argument("tokenizer", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--vocabulary", type=int, default=128256)
     args = parser.parse_args()
-    codec, size, start = grown(args.tokenizer, args.vocabulary), args.vocabulary, time.perf_counter()
+    codec, size, start = (
+        grown(args.tokenizer, args.vocabulary),
+        args.vocabulary,
+        time.perf_counter(),
+    )
     grammars, lark = Grammars(codec, codec.specials, [], size), Lark(codec.specials)
     print(f"Reading the vocabulary, once: {time.perf_counter() - start:.1f} s")
     cases = {

@@ -31,7 +31,8 @@ def copy_without(
     manifest, stale = old.manifest.model_copy(deep=True), set()
     for name in manifest.kept_adapters.keys() & adapters:
         stale |= {record_file(manifest, name), manifest.kept_adapters.pop(name).file}
-    for graph in () if manifest.kept_adapters else (*manifest.schedule, manifest.joined):
+    graphs = [*manifest.graph_files(staged=True), *manifest.graph_files(staged=False)]
+    for graph in () if manifest.kept_adapters else graphs:
         if graph and graph.kept_file:
             stale.add(graph.kept_file)
             graph.kept_file = None

@@ -21,18 +21,20 @@ from lora_graph.graph.program import (
 )
 from lora_graph.manifest import Manifest
 from lora_graph.manifest.bundle import Rank, Replicated
-from lora_graph.manifest.graphs import Collective, Decoder, Stage, State, TensorSpec
+from lora_graph.manifest.graphs import Collective, Decoder, Entry, Stage, State, TensorSpec
 from lora_graph.models.source import Source
 from lora_graph.weights.storage import Plan, parts
 
 _LONG, _LIVE_AT_ONCE = 4096, 4
+_LONGEST_SOURCE = 4096  # if the model sets no limit; an encoder's memory grows with its square
 
 
 def draft_manifest(
     program: fx.GraphModule, lowered: list[Lowered], source: Source, slots_by_row: bool
 ) -> Manifest:
     known, ranks = facts(program), rank_programs(program)
-    collectives = [_collective(*pair) for pair in enumerate(calls(ranks[0], *ops.COLLECTIVES))]
+    given = [_input(node, source) for node in inputs(program) if meta.DEFAULT not in node.meta]
+    encode = [_encode_entry(program, given.pop())] if known.has_encoder else []
     decoder = known.decoder and _decoder(known.decoder, program, source)
     return Manifest(
         entry="step" if decoder else "forward",
@@ -41,28 +43,60 @@ def draft_manifest(
         precision=known.precision,
         target=known.target,
         vocab_layout=known.layout,
-        inputs=[_input(node, source) for node in inputs(program) if meta.DEFAULT not in node.meta],
+        inputs=given,
         outputs=[_spec(*pair) for pair in zip(known.outputs, outputs(ranks[0]), strict=False)],
         max_sizes=known.max_sizes,
         min_sizes=known.min_sizes,
         conditions=known.conditions,
+        other_entries=encode,
         decoder=decoder,
+        encoder_decoder=source.encoder_decoder,
         task=source.task,
         slots_by_row=slots_by_row,
-        schedule=[
-            Stage(file=f"stage{index}.onnx", collective=collective)
-            for index, collective in enumerate([*collectives, None])
-        ],
-        shards=[
-            Rank(weights=[], weights_size=rank.plan.size, states=_states(part))
-            for part, rank in zip(ranks, lowered, strict=True)
-        ],
+        schedule=_schedule(ranks[0], encoder=False),
+        shards=[_rank(part, rank.plan) for part, rank in zip(ranks, lowered, strict=True)],
         model=source.model,
         adapter=source.adapter,
         folded=sorted(known.folded),
         replicated=[_as_stored(matrix, lowered[0].plan) for matrix in known.replicated],
         notes=[*source.notes, *known.notes],
     )
+
+
+def _schedule(program: fx.GraphModule, encoder: bool) -> list[Stage]:
+    collectives = [
+        _collective(index, node)
+        for index, node in enumerate(calls(program, *ops.COLLECTIVES))
+        if (meta.ENCODER in node.meta) == encoder
+    ]
+    return [
+        Stage(file=f"{'encode' if encoder else 'stage'}{index}.onnx", collective=collective)
+        for index, collective in enumerate([*collectives, None])
+    ]
+
+
+def _encode_entry(program: fx.GraphModule, source: TensorSpec) -> Entry:
+    """It takes one source at a time, so none is padded."""
+    known, (batch, length, *_) = facts(program), source.shape
+    most = {str(batch): 1}
+    if isinstance(length, str):
+        most[length] = known.max_sizes.get(length, _LONGEST_SOURCE)
+    return Entry(
+        entry="encode",
+        inputs=[source],
+        outputs=[],
+        schedule=_schedule(rank_programs(program)[0], encoder=True),
+        min_sizes=known.min_sizes,
+        max_sizes=most,
+        conditions=known.conditions,
+    )
+
+
+def _rank(program: fx.GraphModule, plan: Plan) -> Rank:
+    rank = Rank(weights=[], weights_size=plan.size)
+    for state in _states(program):
+        (rank.written_once if state.kind == "write_once" else rank.states).append(state)
+    return rank
 
 
 def _decoder(decoder: Decoder, program: fx.GraphModule, source: Source) -> Decoder:

@@ -66,7 +66,7 @@ def write_kept(
 ) -> None:
     """Add or replace the adapters' files, and with the first of them the stages that have slots."""
     if kept and not manifest.schedule[0].kept_file:
-        write_runnable(folder, manifest, manifest, [rank.slotted for rank in graphs], slotted=True)
+        write_runnable(folder, manifest, [rank.slotted for rank in graphs], slotted=True)
     for name, adapter in kept.items():
         assert adapter.adapter is not None
         # Any text can be a name, so the file's name holds only its hash.
@@ -83,7 +83,7 @@ def _changes(source: Source, adapter: Source, head: Collection[str]) -> Changes:
     """The updates that turn `source` into `adapter`, but for the parameters in `head`."""
     if _text(source) != _text(adapter):
         raise NotLowRank("its tokens, stop tokens or chat template")
-    if source.generation != adapter.generation:
+    if (source.generation, source.encoder_decoder) != (adapter.generation, adapter.encoder_decoder):
         raise NotLowRank("the settings of its generation_config.json")
     if pooling(source.task) != pooling(adapter.task):
         raise NotLowRank("its pooling")

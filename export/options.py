@@ -12,7 +12,9 @@ MOST_RANKS = 256
 Layout = VocabLayout | Sequence[int] | None
 
 
-def check_options(ranks: int, precision: str, target: str, vocab_layout: Layout) -> tuple[int, ...] | None:
+def check_options(
+    ranks: int, precision: str, target: str, vocab_layout: Layout
+) -> tuple[int, ...] | None:
     """Returns the layout's widths."""
     if isinstance(ranks, bool) or not isinstance(ranks, Integral) or not 1 <= ranks <= MOST_RANKS:
         raise InputError(

@@ -116,7 +116,12 @@ def trace(
 
 
 def _trace(
-    source: Source, ranks: int, widths: Sequence[int] | None, precision: Precision, target: Target, axes: Axes
+    source: Source,
+    ranks: int,
+    widths: Sequence[int] | None,
+    precision: Precision,
+    target: Target,
+    axes: Axes,
 ) -> fx.GraphModule:
     from lora_graph.graph.program import facts
     from lora_graph.models.traceable import trace_source

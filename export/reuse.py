@@ -56,7 +56,8 @@ def replace_folded(
     manifest.model, manifest.adapter, manifest.task = source.model, source.adapter, source.task
     manifest.folded, manifest.notes = _folded(plans), [*source.notes, *saved.notes]
     manifest.kept_adapters, manifest.verdict = {}, None
-    for stage in manifest.schedule:
+    manifest.encoder_decoder = source.encoder_decoder
+    for stage in manifest.graph_files(staged=True):
         stage.kept_file = None
     return publish(
         out,

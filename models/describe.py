@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from lora_graph.errors import InputError
 from lora_graph.models import tasks, text_tasks
+from lora_graph.models.encoder_decoder import describe_encoder_decoder
 from lora_graph.models.folders import Folder, cached_folder
 from lora_graph.models.generation import generation_settings
 from lora_graph.models.pretrained import quietly
@@ -26,11 +27,14 @@ def describe(
     pipeline: Pipeline | None,
 ) -> None:
     model: Any = source.module
-    tasks.check_one_stack(type(model), model.config, source.model.name)
+    tasks.check_stacks(type(model), model.config, source.model.name)
     source.context = tasks.context(model)
     given = source.examples.keys()
-    source.causal_lm = tasks.is_causal_lm(model) and given <= _GENERATOR_INPUTS
-    if source.causal_lm or not given:
+    two_stacks = tasks.has_two_stacks(type(model), model.config)
+    source.causal_lm = tasks.is_causal_lm(model) and given <= _GENERATOR_INPUTS and not two_stacks
+    if two_stacks:
+        describe_encoder_decoder(source, saved, adapter)
+    elif source.causal_lm or not given:
         source.examples, source.defaults = tasks.example_inputs(model)
     else:
         source.defaults = {name: fill for name, fill in tasks.FILLS.items() if name in given}
@@ -41,7 +45,7 @@ def describe(
         source.notes.append(tasks.text_only_note(source.model.name))
     for config in (model.config, reference.config):
         config.return_dict = True
-    if model.main_input_name == "input_ids":
+    if model.main_input_name == "input_ids" or two_stacks:
         base = saved.folder if saved else _origin(source)
         _add_text(source, base, adapter, live=saved is None)
         if text_tasks.is_classifier(model):
@@ -71,7 +75,7 @@ def _add_text(source: Source, base: Folder | None, adapter: Saved | None, live: 
             source.tokenizer = load_tokenizer(model.config, folders)
         if source.tokenizer and base and adapter and not any(map(has_vocabulary, folders[1:])):
             _drop_outgrown_tokenizer(source, base, adapter.folder)
-    if source.causal_lm:
+    if source.causal_lm or source.encoder_decoder:
         source.stop_tokens = stop_tokens(
             model, tasks.vocabulary_rows(model), source.tokenizer, folders
         )

@@ -29,15 +29,20 @@ _NOT_FOLLOWED = {
 }
 
 
-def generation_settings(live: Any, folders: list[Folder]) -> tuple[GenerationSettings, list[str]]:
-    """Those of the last folder that has the file, or else the `live` model's; and notes."""
+def stated_settings(live: Any, folders: list[Folder]) -> dict[str, Any]:
+    """Those of the last folder that has the file, or else the `live` model's."""
     if having := [folder for folder in folders if GENERATION_FILE in folder.files]:
         given = having[-1].json(GENERATION_FILE)
     elif live is not None:
         given = dict(vars(live.generation_config))
     else:  # They once lay in config.json, where transformers still looks.
         given = folders[0].json(MODEL_CONFIG)
-    given = {name: value for name, value in given.items() if value is not None}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def generation_settings(live: Any, folders: list[Folder]) -> tuple[GenerationSettings, list[str]]:
+    """The stated ones that a bundle follows, and notes."""
+    given = stated_settings(live, folders)
     for name in ("forced_eos_token_id", "stop_strings"):
         given[name] = (
             [given[name]] if isinstance(given.get(name), int | str) else given.get(name, [])

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.moe import ExpertsInterface
-from transformers.masking_utils import eager_mask
+from transformers.masking_utils import bidirectional_mask_function, eager_mask
 
 from lora_graph.graph import ops
 from lora_graph.private.torch import (
@@ -62,7 +62,9 @@ def padded_mask(**arguments: Any) -> Tensor:
     return eager_mask(**arguments | {"allow_is_bidirectional_skip": False})
 
 
-def unpadded_mask(**arguments: Any) -> Tensor:
+def unpadded_mask(**arguments: Any) -> Tensor | None:
+    if arguments["mask_function"] is bidirectional_mask_function:
+        return None
     window = _window(arguments["mask_function"])
     if window is None:
         return padded_mask(**arguments | {"attention_mask": None})

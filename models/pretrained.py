@@ -41,7 +41,7 @@ def load_pretrained(
     with quietly():
         config = _read_config(saved.folder, saved.settings)
         cls = tasks.choose_class(config, options, keys)
-        tasks.check_one_stack(cls, config, saved.folder.name)
+        tasks.check_stacks(cls, config, saved.folder.name)
         text = config.get_text_config()
         if text is config or cls.config_class is not type(text):
             return _load(cls, config, saved, keys)

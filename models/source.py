@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from lora_graph.manifest.bundle import Pin
+from lora_graph.manifest.encoder_decoder import EncoderDecoder
 from lora_graph.manifest.task import Task
 from lora_graph.manifest.text import GenerationSettings
 from lora_graph.weights.recipes import Recipe, Update
@@ -47,6 +48,8 @@ class Source:
     defaults: dict[str, int] = field(default_factory=dict)
     # A transformers causal language model, whose only example is input_ids.
     causal_lm: bool = False
+    # Its examples are then the decoder's ids and the encoder's input.
+    encoder_decoder: EncoderDecoder | None = None
     context: int | None = None
     task: Task | None = None
     tokenizer: Any = None  # a loaded transformers tokenizer, or a text.PlainTokenizer

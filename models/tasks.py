@@ -13,6 +13,7 @@ from lora_graph.errors import InputError
 
 _BY_TASK = {
     "CAUSAL_LM": (auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, auto.MODEL_FOR_CAUSAL_LM_MAPPING),
+    "SEQ_2_SEQ_LM": (auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,),
     "SEQ_CLS": (auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,),
     "TOKEN_CLS": (auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,),
     "QUESTION_ANS": (auto.MODEL_FOR_QUESTION_ANSWERING_MAPPING,),
@@ -69,11 +70,16 @@ def _is_decoder(config: Any) -> bool:
     return getattr(config, "is_decoder", type(config) not in auto.MODEL_FOR_MASKED_LM_MAPPING)
 
 
-def check_one_stack(cls: Any, config: Any, name: str) -> None:
-    if config.is_encoder_decoder and "encoder_outputs" in inspect.signature(cls.forward).parameters:
+def has_two_stacks(cls: Any, config: Any) -> bool:
+    takes = inspect.signature(cls.forward).parameters
+    return config.is_encoder_decoder and "encoder_outputs" in takes
+
+
+def check_stacks(cls: Any, config: Any, name: str) -> None:
+    if has_two_stacks(cls, config) and not cls.can_generate():
         raise InputError(
-            f"{name} is an encoder-decoder model ({config.model_type}), which lora-graph does not "
-            "export. Pass its encoder alone to lora_graph.compile, or choose a decoder-only model."
+            f"{name} is an encoder-decoder model that does not generate ({cls.__name__}), which "
+            "lora-graph does not export. Pass its encoder alone to lora_graph.compile."
         )
 
 

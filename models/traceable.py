@@ -17,6 +17,7 @@ from lora_graph.graph import ops
 from lora_graph.graph.program import Facts, facts
 from lora_graph.graph.trace import trace_module
 from lora_graph.models import stand_ins
+from lora_graph.models.encoder_decoder import decoder_call
 from lora_graph.models.source import Source
 from lora_graph.private.torch import check
 from lora_graph.private.transformers import use_interfaces
@@ -28,17 +29,19 @@ def trace_source(source: Source, axes: Mapping[str, Sequence[int]] | None = None
     _use_our_interfaces(source)
     # Tensors made in inference mode keep no count of writes, by which tracing tells a mutation.
     with torch.inference_mode(False), stand_ins.standing_in(source.module, source.causal_lm):
-        call = _causal_call(source) if source.causal_lm else _plain_call(source)
+        call = _causal_call if source.causal_lm else _plain_call
+        call = decoder_call if source.encoder_decoder else call
         program = trace_module(
-            source.module, call, source.examples, axes or {}, source.weights, source.updates
+            source.module, call(source), source.examples, axes or {}, source.weights, source.updates
         )
-    facts(program).causal_lm = source.causal_lm
+    facts(program).causal_lm = source.causal_lm or bool(source.encoder_decoder)
+    facts(program).has_encoder = bool(source.encoder_decoder)
     _report_sizes(source, facts(program))
     return program
 
 
 def _report_sizes(source: Source, known: Facts) -> None:
-    for condition in known.conditions if source.causal_lm else ():
+    for condition in known.conditions if known.causal_lm else ():
         for length in range(1, min(_EVERYDAY_LENGTH, known.max_sizes.get("seq", sys.maxsize))):
             if not condition.allows({"batch": 1, "seq": length}):
                 raise InputError(
@@ -63,7 +66,7 @@ def _use_our_interfaces(source: Source) -> None:
 
     from lora_graph.models import interfaces
 
-    masks = interfaces.UNPADDED if source.causal_lm else interfaces.PADDED
+    masks = interfaces.UNPADDED if source.causal_lm or source.encoder_decoder else interfaces.PADDED
     for module in source.module.modules():
         if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
             use_interfaces(config, masks, interfaces.EXPERTS)

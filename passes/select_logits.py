@@ -58,6 +58,7 @@ def _logits_place(program: fx.GraphModule) -> int | None:
     """Which output holds next-token logits, if the one input is ids and all are by token."""
     known, (ids, *others), results = facts(program), inputs(program), outputs(program)
     axes = shape_of(ids)
+    others = others[known.has_encoder :]
     if others or len(axes) != 2 or sum(isinstance(axis, sympy.Symbol) for axis in set(axes)) != 2:
         return None
     if any(shape_of(result)[:2] != axes for result in results):

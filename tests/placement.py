@@ -8,7 +8,9 @@ def misplaced(session, file):
     allowed = _follow_from_shapes(onnx.load(file, load_external_data=False).graph)
     parts = session.get_provider_graph_assignment_info()
     assert any(part.ep_name != "CPUExecutionProvider" for part in parts)
-    on_cpu = (x for part in parts if part.ep_name == "CPUExecutionProvider" for x in part.get_nodes())
+    on_cpu = (
+        x for part in parts if part.ep_name == "CPUExecutionProvider" for x in part.get_nodes()
+    )
     return [node.op_type for node in on_cpu if node.name not in allowed]
 
 

@@ -41,7 +41,9 @@ def stand_in_for_cuda(folder: Path) -> None:
     for name in LIBRARIES:
         sources = Path(__file__).with_name("stand_in.c"), idle
         linking = f"-Wl,-soname,{name},--default-symver"
-        subprocess.run(["cc", "-shared", "-fPIC", linking, *sources, "-o", folder / name], check=True)
+        subprocess.run(
+            ["cc", "-shared", "-fPIC", linking, *sources, "-o", folder / name], check=True
+        )
         ctypes.CDLL(str(folder / name), ctypes.RTLD_GLOBAL)
 
 

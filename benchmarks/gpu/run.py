@@ -64,7 +64,9 @@ def main() -> None:
     peer.to(device, torch.float32 if args.precision == "fp32" else torch.float16)
 
     name = torch.cuda.get_device_name(device) if peer.device.type == "cuda" else device
-    print(f"{args.model}, {args.precision}: lora-graph on {args.provider}, transformers on {name}\n")
+    print(
+        f"{args.model}, {args.precision}: lora-graph on {args.provider}, transformers on {name}\n"
+    )
     print("| Batch | Engine | First token, ms | Decode, tokens/s | Decode against transformers |")
     print("|---|---|---|---|---|")
     for batch in args.batches:
@@ -82,7 +84,9 @@ def main() -> None:
         found = speeds(engines, args.tokens, args.turns)
         for engine, (first, later) in found.items():
             ratio = found["transformers"][1] / later
-            print(f"| {batch} | {engine} | {1000 * first:.1f} | {batch / later:.1f} | {ratio:.2f}× |")
+            print(
+                f"| {batch} | {engine} | {1000 * first:.1f} | {batch / later:.1f} | {ratio:.2f}× |"
+            )
 
 
 if __name__ == "__main__":

@@ -44,7 +44,10 @@ def prepare(task: str, work: Path) -> Path:
 def race(task: str, folder: Path, work: Path, count: int) -> None:
     tests, ours = chats(task, count, test=True), folder / "ours"
     with load(ours, draft_examples=folder / "examples.jsonl") as model:
-        prompts, steps = [model.tokenizer.encode_chat(chat[:-1]) for chat in tests], model.runner.steps
+        prompts, steps = (
+            [model.tokenizer.encode_chat(chat[:-1]) for chat in tests],
+            model.runner.steps,
+        )
         answers = [model.complete([prompt], max_new_tokens=128)[0] for prompt in prompts]
         steps = model.runner.steps - steps
     right = sum(x.text == chat[-1]["content"] for x, chat in zip(answers, tests, strict=True))

@@ -27,7 +27,9 @@ LOWERINGS: dict[Any, Lowering] = {}
 GPU_LOWERINGS: dict[Any, Lowering] = {}  # For that target, each takes the place of the other.
 
 
-def lowering(*targets: Any, table: dict[Any, Lowering] = LOWERINGS) -> Callable[[Lowering], Lowering]:
+def lowering(
+    *targets: Any, table: dict[Any, Lowering] = LOWERINGS
+) -> Callable[[Lowering], Lowering]:
     """Register `lower(node, emit)` as the ONNX translation of ops."""
 
     def register(lower: Lowering) -> Lowering:

@@ -9,6 +9,7 @@ import torch
 from onnx import helper
 from torch import fx
 
+from lora_graph.export.entries import detach_encoder
 from lora_graph.export.graphs import RankGraphs
 from lora_graph.export.lowering.emitter import OPSETS, Emitter, External, onnx_dtype
 from lora_graph.export.lowering.gpu.attention import prepare_caches
@@ -39,6 +40,8 @@ def lower(program: fx.GraphModule, slots_by_row: bool) -> list[Lowered]:
     for part in rank_programs(program):
         if facts(part).target == "gpu":
             prepare_caches(part)
+        if facts(program).has_encoder:
+            detach_encoder(part)
         plain, layout = _Rank(part, lowerer).finish()
         add_slots(part, {recipe: name for name, recipe in layout.recipes.items()}, slots_by_row)
         slotted, same_layout = _Rank(part, lowerer).finish()

@@ -32,7 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for each process (default: its share of the cores)",
     )
     ranks.add_argument(
-        "--provider", metavar="NAME", help="cuda, webgpu or another of ONNX Runtime's (default: cpu)"
+        "--provider",
+        metavar="NAME",
+        help="cuda, webgpu or another of ONNX Runtime's (default: cpu)",
     )
     ranks.add_argument(
         "--provider-option",

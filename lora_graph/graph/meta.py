@@ -28,6 +28,7 @@ STATE = "state"  # on an input that holds a state: its `Carried`
 IN_PLACE = "in_place"  # on such an input: whether its next value may be written over it
 
 TOKENS = "tokens"  # by quantise, on a head in two steps: the range that its first rows score
+ENCODER = "encoder"  # by the export, on what an encoder-decoder computes once for a request
 DEFAULT = "default"  # by add_slots, on an input that may be left out: its value then, in numpy
 
 

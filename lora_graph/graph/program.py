@@ -50,6 +50,7 @@ class Facts:
     max_sizes: dict[str, int]
     conditions: list[Condition] = field(default_factory=list)
     causal_lm: bool = False
+    has_encoder: bool = False  # Its second input is an encoder's, which the decoder attends to.
 
     ranks: int = 1
     vocab_widths: Sequence[int] | None = None

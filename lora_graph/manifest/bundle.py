@@ -1,5 +1,6 @@
 """The manifest as a whole: a bundle's files, and where they came from."""
 
+import heapq
 import json
 from pathlib import Path
 from typing import Literal, get_args
@@ -9,8 +10,9 @@ from pydantic import ValidationError
 
 from lora_graph.errors import InputError
 from lora_graph.layout import VocabLayout
+from lora_graph.manifest.encoder_decoder import EncoderDecoder, Speech
 from lora_graph.manifest.format1 import migrate
-from lora_graph.manifest.graphs import STEP_INPUTS, Decoder, Entry, State
+from lora_graph.manifest.graphs import STEP_INPUTS, Collective, Decoder, Entry, GraphFile, State
 from lora_graph.manifest.schema import RelativePath, Schema, first_problem
 from lora_graph.manifest.task import Task
 from lora_graph.manifest.text import GenerationSettings, Text
@@ -61,7 +63,8 @@ class WeightRange(Schema):
 class Rank(Schema):
     weights: list[WeightRange]
     weights_size: int  # of the file, with its first line and alignment
-    states: list[State] = []
+    states: list[State] = []  # that steps write
+    written_once: list[State] = []  # by `encode`
     files: dict[RelativePath, File] = {}  # every other file in the rank's folder
 
 
@@ -102,6 +105,7 @@ class Manifest(Entry):
     target: Target = "cpu"
     other_entries: list[Entry] = []
     decoder: Decoder | None = None
+    encoder_decoder: EncoderDecoder | None = None
     text: Text | None = None
     generation: GenerationSettings | None = None
     task: Task | None = None
@@ -120,6 +124,21 @@ class Manifest(Entry):
     def entries(self) -> dict[str, Entry]:
         return {entry.entry: entry for entry in (self, *self.other_entries)}
 
+    def graph_files(self, staged: bool) -> list[GraphFile]:
+        """Every entry point's stages, or else their joined graphs."""
+        lists = (entry.schedule if staged else [entry.joined] for entry in self.entries.values())
+        return [graph for graphs in lists for graph in graphs if graph]
+
+    @property
+    def every_collective(self) -> list[Collective]:
+        """Of all entry points, as they are numbered in a rank's whole model."""
+        lists = (entry.collectives for entry in self.entries.values())
+        return list(heapq.merge(*lists, key=lambda x: (len(x.output), x.output)))
+
+    @property
+    def speech(self) -> Speech | None:
+        return self.encoder_decoder.speech if self.encoder_decoder else None
+
     @property
     def identity(self) -> str:
         """The export's id, with its kept adapters' if it has any."""
@@ -135,7 +154,7 @@ class Manifest(Entry):
     def shared_inputs(self, entry: Entry) -> set[str]:
         """The inputs that are the same on every rank."""
         names = {spec.name for spec in entry.inputs}
-        if self.decoder:
+        if entry.entry == "step" and self.decoder:
             names.update(STEP_INPUTS, filter(None, [self.decoder.preference]))
         return names
 

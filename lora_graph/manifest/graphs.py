@@ -69,7 +69,8 @@ class State(Schema):
     appended: a KV cache [batch, heads, capacity, size], of any capacity that holds the rows. A row
         is rewound by lowering its past length.
     recurrent: zeros at first, then its value after each row's last real token.
-    write_once: written by `encode`, and only read by steps, so it has no `present`.
+    write_once: `encode` gives its `present` for one row, and steps only read it. A step's rows are
+        padded with zeros to one size.
     """
 
     past: str

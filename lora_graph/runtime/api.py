@@ -25,6 +25,8 @@ from lora_graph.runtime.execute.ranks import Ranks
 from lora_graph.runtime.inputs import check_inputs
 from lora_graph.runtime.prompts import ContextError, Prepared, Prompt, Prompts
 from lora_graph.runtime.tasks.encoder import Encoder, Item
+from lora_graph.runtime.tasks.sources import take_sources
+from lora_graph.runtime.tasks.transcription import Transcription
 from lora_graph.runtime.text.tokenizer import Tokenizer
 
 __all__ = ["ContextError", "Model", "Prompt"]
@@ -103,13 +105,41 @@ class Model:
         """For each text or pair, its labels' probabilities, as transformers' pipeline has them."""
         return self.encoder.classify(texts, self.adapter(adapter), **options)
 
+    def transcribe(self, samples: ArrayLike, **options: Any) -> str:
+        """The text of one channel of 16 kHz float samples. See `Transcription` for the options."""
+        return self.transcript(samples, **options).text
+
+    def transcript(self, samples: ArrayLike, **options: Any) -> Transcription:
+        """As `transcribe`, with the language, the tokens and the segments."""
+        job = self.transcription(samples, **options)
+        try:
+            while not job.done:
+                with self._running():
+                    job.poll()
+                    self.engine.advance()
+        finally:
+            with self._lock:
+                job.cancel()
+        if job.error:
+            raise job.error
+        return job
+
+    def transcription(
+        self, samples: ArrayLike, adapter: str | None = None, **options: Any
+    ) -> Transcription:
+        """A checked job that has not started."""
+        if self.manifest.speech is None:
+            raise InputError(f"{self.bundle.path} does not hear speech. Export a Whisper model.")
+        return Transcription(self.engine, self.tokenizer, samples, self.adapter(adapter), **options)
+
     def run(self, inputs: Mapping[str, ArrayLike], adapter: str | None = None) -> Arrays:
         """The model's `forward`: arrays by argument name in, arrays by field name out."""
         kept = self.adapter(adapter)
         if decoder := self.manifest.decoder:
+            memories, inputs = take_sources(self.manifest, inputs)
             ids, real = check_batch(self.manifest, decoder.ids, inputs)
             with self._running():
-                return forward(self.runner, ids, real, kept)
+                return forward(self.runner, ids, real, kept, memories)
         feeds = check_inputs(self.manifest, inputs)
         return self._forward(feeds, [x.name for x in self.manifest.outputs], kept)
 

@@ -156,6 +156,8 @@ def _default_budget(runner: Runner) -> int:
         with suppress(OSError, ValueError):
             memory = min(memory, int(Path(file).read_text()))
     if device:
-        memory = (device.gpu.memory_size() or min(memory, _ASSUMED_GPU)) * runner.transport.processes
+        memory = (
+            device.gpu.memory_size() or min(memory, _ASSUMED_GPU)
+        ) * runner.transport.processes
     weights = sum(shard.weights_size for shard in manifest.shards)
     return max((memory - weights) // 2, memory // 8)

@@ -14,6 +14,7 @@ from lora_graph.errors import InputError
 from lora_graph.manifest import Manifest
 from lora_graph.manifest.schema import Schema
 from lora_graph.manifest.text import GenerationSettings, ReplyFormat
+from lora_graph.runtime.cache.memory import Memory
 from lora_graph.runtime.cache.prefixes import Reuse
 from lora_graph.runtime.engine.engine import Engine
 from lora_graph.runtime.engine.options import Options
@@ -21,6 +22,7 @@ from lora_graph.runtime.engine.processors import Shaping
 from lora_graph.runtime.engine.request import Request
 from lora_graph.runtime.execute.factors import Adapter
 from lora_graph.runtime.inputs import as_array, check_inputs
+from lora_graph.runtime.tasks.sources import memory_of, source_limit
 from lora_graph.runtime.text.controls import Controls, Signs
 from lora_graph.runtime.text.messages import Messages
 from lora_graph.runtime.text.reply import ReplyReader, Thinking
@@ -78,6 +80,14 @@ class Prompts:
             prepared = Prepared(ids=ids.ravel().tolist())
         if not (length := len(prepared.ids)):
             raise InputError("The prompt is empty. Give it at least one token.")
+        if self._manifest.encoder_decoder:
+            if length > (most := source_limit(self._manifest)):
+                raise ContextError(
+                    f"The prompt has {length} tokens, and the encoder reads {most}. Shorten it."
+                )
+            if options.prompt_logprobs:
+                raise InputError("An encoder reads this model's prompt, so it has no logprobs.")
+            return prepared
         if length + new_tokens > self._engine.context:
             raise ContextError(
                 f"The prompt's {length} tokens and {new_tokens} more do not fit the model's "
@@ -94,7 +104,8 @@ class Prompts:
                 f"at {self._width - 1}."
             )
         prepared = self.encode(prompt, options, min(options.max_new_tokens, 1))
-        self._engine.check_fit(Request(prepared.ids, options, self._max_length(prepared, options)))
+        length, memory = self._max_length(prepared, options), self._memory(prepared)
+        self._engine.check_fit(Request(self.opening(prepared), options, length, memory=memory))
         if grammar := self._grammar(prepared, options):
             self._grammars.check(grammar)
             prepared.grammar = grammar
@@ -109,7 +120,7 @@ class Prompts:
         reuse: Reuse | None,
         family: Hashable,
     ) -> Request:
-        ids, max_length = list(prepared.ids), self._max_length(prepared, options)
+        ids, max_length = list(self.opening(prepared)), self._max_length(prepared, options)
         own = self._manifest.generation if options.use_generation_config else None
         settings = own or GenerationSettings()
         # Past a stop token, or cut at the model's stop string, an answer would break its grammar.
@@ -117,7 +128,9 @@ class Prompts:
         stop = options.stop + ([] if prepared.grammar or ignores_eos else settings.stop_strings)
         stop_tokens = {*self._decoder.stop_tokens, *options.stop_token_ids}
         banned = self._call_token() if options.tools and not options.callable_tools else []
-        shaping = Shaping(settings, options, ids, max_length, stop_tokens, banned=banned)
+        shaping = Shaping(
+            settings, options, ids, max_length, stop_tokens, banned=banned, source=prepared.ids
+        )
         guide = self._grammars.guide(prepared.grammar, len(ids)) if prepared.grammar else None
         reuse = reuse or Reuse()
         return Request(
@@ -131,10 +144,19 @@ class Prompts:
             guide=guide,
             reuse=reuse.model_copy(update={"marks": [*reuse.marks, *prepared.marks]}),
             family=family,
+            memory=self._memory(prepared),
         )
 
+    def opening(self, prepared: Prepared) -> list[int]:
+        """The tokens that the decoder starts from: the prompt, unless an encoder reads that."""
+        settings = self._manifest.encoder_decoder
+        return [settings.start] if settings else prepared.ids
+
+    def _memory(self, prepared: Prepared) -> Memory | None:
+        return self._manifest.encoder_decoder and memory_of(self._manifest, prepared.ids)
+
     def _max_length(self, prepared: Prepared, options: Options) -> int:
-        return min(self._engine.context, len(prepared.ids) + options.max_new_tokens)
+        return min(self._engine.context, len(self.opening(prepared)) + options.max_new_tokens)
 
     def _encode_chat(self, messages: Messages, options: Options) -> Prepared:
         chat = self._tokenizer.chat
@@ -150,7 +172,8 @@ class Prompts:
 
     def _check_text_length(self, text: str) -> None:
         """A text far past the context is refused from its start, which saves time and memory."""
-        context = self._engine.longest
+        manifest = self._manifest
+        context = source_limit(manifest) if manifest.encoder_decoder else self._engine.longest
         start = text[: 16 * context]
         if len(start) < len(text) and len(self._tokenizer.encode(start)) > 2 * context:
             raise ContextError(
@@ -188,7 +211,7 @@ class Prompts:
             one_call=not _allows_several(options),
             salt=f"{options.seed} {prepared.ids}" if tools else "",
         )
-        context = [] if prepared.chat else prepared.ids
+        context = [] if prepared.chat or self._manifest.encoder_decoder else prepared.ids
         if prepared.grammar:  # It counts the space that decoders drop at the start of a text.
             context = tokenizer.encode("a", add_special_tokens=False)
         return TextStream(tokenizer, context, stop, skip, signs, reader)

@@ -55,7 +55,9 @@ def answer(
         eager = Eager(reopen(manifest.model, kept.source if kept else manifest.adapter), manifest)
         ours = model.generate(rows, max_new_tokens, adapter=adapter, use_generation_config=False)
         context = model.engine.context
-    budgets = [min(max_new_tokens, context - len(row)) for row in rows]
+    budgets = [
+        min(max_new_tokens, context - (1 if manifest.encoder_decoder else len(x))) for x in rows
+    ]
     adapted = _generate(eager, decoder, rows, budgets, "The adapted model")
     bases: list[Any] = [None] * len(rows)
     if without_adapter := eager.reference.without_adapter:
@@ -70,7 +72,7 @@ def answer(
         index = first_mismatch(theirs, mine)
         if index == min(len(theirs), len(mine)):
             return None
-        logits = _next_logits(eager, decoder, row + theirs[:index])
+        logits = _next_logits(eager, decoder, row, theirs[:index])
         chances = torch.from_numpy(logits).softmax(0).tolist()
         tokens = theirs[index], mine[index]
         choices = [Choice(t, text(row + theirs[:index], [t]), chances[t]) for t in tokens]
@@ -97,8 +99,11 @@ def _encode(model: Any, prompt: Prompt, number: int) -> list[int]:
         raise InputError(f"Prompt {number}: {error}") from error
 
 
-def _next_logits(eager: Eager, decoder: Decoder, row: list[int]) -> np.ndarray:
-    outputs, _ = eager.call({decoder.ids: np.array([row])}, len(row) - 1)
+def _next_logits(eager: Eager, decoder: Decoder, row: list[int], new: list[int]) -> np.ndarray:
+    inputs = {decoder.ids: np.array([row + new])}
+    if settings := eager.manifest.encoder_decoder:
+        inputs = {decoder.ids: np.array([[settings.start, *new]]), "input_ids": np.array([row])}
+    outputs, _ = eager.call(inputs, inputs[decoder.ids].shape[1] - 1)
     return outputs[decoder.logits][0, -1, : decoder.token_count]
 
 
@@ -117,7 +122,8 @@ def _generate(
                 continue
         batches.append([index])
     new: dict[int, list[int]] = {}
-    run = _with_transformers if eager.source.causal_lm else _token_by_token
+    generates = eager.source.causal_lm or eager.source.encoder_decoder
+    run = _with_transformers if generates else _token_by_token
     for batch in progress(label, batches, unit="batch"):
         answers = run(eager, decoder, [rows[index] for index in batch], budgets[batch[0]])
         for index, ids in zip(batch, answers, strict=True):
@@ -139,6 +145,8 @@ def _with_transformers(
     module.generation_config = GenerationConfig(
         max_new_tokens=budget, eos_token_id=decoder.stop_tokens or None, pad_token_id=0
     )
+    if settings := eager.manifest.encoder_decoder:
+        module.generation_config.decoder_start_token_id, width = settings.start, 1
 
     def only_tokens(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         return scores[:, : decoder.token_count]
@@ -154,5 +162,5 @@ def _token_by_token(
     (row,) = rows
     new: list[int] = []
     while len(new) < budget and not set(new[-1:]) & set(decoder.stop_tokens):
-        new.append(int(_next_logits(eager, decoder, row + new).argmax()))
+        new.append(int(_next_logits(eager, decoder, row, new).argmax()))
     return [new]

@@ -18,8 +18,8 @@ def read_model(path: Path) -> onnx.ModelProto:
 
 def check_collectives(bundle: Bundle) -> None:
     """Nothing runs model.onnx, so it is held to the schedule that it was cut into."""
-    planned = [(c.kind, c.input, c.output) for c in bundle.manifest.collectives]
-    modules = {c.output: c.module for c in bundle.manifest.collectives}
+    planned = [(c.kind, c.input, c.output) for c in bundle.manifest.every_collective]
+    modules = {c.output: c.module for c in bundle.manifest.every_collective}
     for rank in range(bundle.manifest.ranks):
         found = [
             (_COLLECTIVES[node.op_type], *node.input, *node.output)

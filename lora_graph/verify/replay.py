@@ -92,7 +92,7 @@ def _replay_form(form: Form) -> list[tuple[float, float]]:
 
 def _first_change(manifest: Manifest, trail: Outputs, stored: Outputs) -> str:
     agreed = ""
-    for collective in manifest.collectives:
+    for collective in manifest.every_collective:
         if (name := collective.output) in trail and name in stored:
             if distance(trail[name], stored[name]) > _TRAIL_LIMITS[manifest.precision]:
                 since = agreed and f", after {agreed} agreed"

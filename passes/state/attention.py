@@ -11,6 +11,7 @@ from lora_graph.graph.program import args, shape_of
 from lora_graph.passes.declining import declined
 from lora_graph.passes.masks import Reading, read_mask
 from lora_graph.passes.state.bias import step_bias
+from lora_graph.passes.state.cross_attention import cross_attention, reads_encoder
 from lora_graph.passes.state.step import Rewrite, Step, state_rule
 
 aten = torch.ops.aten
@@ -20,6 +21,8 @@ _HEAD_SIZE_STEP = 8  # GroupQueryAttention takes multiples of this
 
 @state_rule(ops.attention)
 def attention(node: fx.Node, step: Step) -> Rewrite | None:
+    if reads_encoder(node, step):
+        return cross_attention(node, step)
     q, k, _, mask, *_, causal, _ = args(node)
     if not causal:
         return declined(node, "cache", "its mask is not known to hide later tokens")

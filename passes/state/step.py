@@ -11,6 +11,7 @@ from torch import fx
 from lora_graph.graph import meta
 from lora_graph.graph.builder import Builder
 from lora_graph.graph.program import inputs, outputs, shape_of
+from lora_graph.manifest.graphs import STEP_INPUTS
 from lora_graph.passes.time_axis import TimeAxis
 from lora_graph.private.torch import op_of
 
@@ -42,7 +43,10 @@ class Step:
 
     def __init__(self, program: fx.GraphModule) -> None:
         self.program, self.time = program, TimeAxis(program)
-        self.ids, self.past_lengths, self.new_lengths, self.wanted = inputs(program)[:4]
+        self.ids = inputs(program)[0]
+        self.past_lengths, self.new_lengths, self.wanted = (
+            program.graph.find_nodes(op="placeholder", target=name)[0] for name in STEP_INPUTS
+        )
         self.top = Builder(inputs(program)[-1].next)
         self.ragged = True  # whether the rows of one step may differ in their lengths
         self.refill_at: set[int] = set()

@@ -108,7 +108,9 @@ def test_one_batch_mixes_kept_adapters(llama):
 
 def test_sampling_and_logprobs_get_all_the_logits(llama):
     options = {"max_new_tokens": 5, "temperature": 1.0, "seed": 3, "logprobs": 2}
-    (ours,), (theirs,) = (x.complete(PROMPTS[:1], **options) for x in (llama.gpu, load(llama.bundle)))
+    (ours,), (theirs,) = (
+        x.complete(PROMPTS[:1], **options) for x in (llama.gpu, load(llama.bundle))
+    )
     assert ours.tokens == theirs.tokens
     tiny.assert_matches(*([x.logprob for x in each.logprobs] for each in (ours, theirs)))
 
@@ -182,7 +184,13 @@ def test_a_mixture_of_experts_matches(tmp_path):
     model = tiny.model("mixtral", num_local_experts=20, num_hidden_layers=1, intermediate_size=32)
     gpu = on_gpu(export(model, tmp_path / "bundle"))
     assert gpu.generate(PROMPTS, 4, ignore_eos=True) == [greedy(model, x, 4) for x in PROMPTS]
-    sorting = {"Cast", "Div", "Reshape", "ScatterElements", "TopK"}  # of the chosen experts' numbers
+    sorting = {
+        "Cast",
+        "Div",
+        "Reshape",
+        "ScatterElements",
+        "TopK",
+    }  # of the chosen experts' numbers
     assert set(left_to_the_cpu(gpu)) <= sorting
 
 
@@ -203,7 +211,9 @@ def test_lower_precisions_compute_in_fp16_what_the_cpu_verified(tmp_path, precis
     bundle = export(model, tmp_path / "bundle", precision=precision, verify=True)
     gpu = on_gpu(bundle)
     assert {state.dtype for state in gpu.runner.states} == {"float16"}
-    tiny.assert_matches(gpu.logits(PROMPTS[3][:45], 42), load(bundle).logits(PROMPTS[3][:45], 42), 1e-2)
+    tiny.assert_matches(
+        gpu.logits(PROMPTS[3][:45], 42), load(bundle).logits(PROMPTS[3][:45], 42), 1e-2
+    )
     assert left_to_the_cpu(gpu) == []
 
 
@@ -227,7 +237,9 @@ def test_a_long_step_is_right_or_refused_with_no_limit_on_its_width(hybrid, monk
     except VerificationError as refusal:
         assert "differ between one step and several" in str(refusal)
     else:
-        tiny.assert_matches(model.logits(PROMPTS[3], 70), tiny.logits(hybrid.model, PROMPTS[3:4])[0])
+        tiny.assert_matches(
+            model.logits(PROMPTS[3], 70), tiny.logits(hybrid.model, PROMPTS[3:4])[0]
+        )
 
 
 def test_capped_attention_is_refused(tmp_path):
@@ -272,7 +284,9 @@ def test_each_mpi_rank_takes_its_own_device(llama, tmp_path):
 
 
 def test_too_few_devices_give_a_remedy(llama):
-    flags = "--provider webgpu --provider-option adapterIndex=99 --transport mpi --prompt hi".split()
+    flags = (
+        "--provider webgpu --provider-option adapterIndex=99 --transport mpi --prompt hi".split()
+    )
     result = finished(MPIEXEC, "-n", 2, *LIGHT_CLI, "generate", llama.bundle, *flags)
     assert result.returncode == 2
     assert "has no device 99" in result.stderr and "adapterIndex=0" in result.stderr

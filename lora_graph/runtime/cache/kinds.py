@@ -26,7 +26,7 @@ class Kind:
 KINDS: dict[StateKind, Kind] = {
     "appended": Kind(grows=True, rewinds=True),
     "recurrent": Kind(grows=False, rewinds=False),
-    "write_once": Kind(grows=False, rewinds=True),
+    "write_once": Kind(grows=False, rewinds=True),  # in a request's `Memory`, not in the pool
 }
 
 
@@ -42,18 +42,21 @@ class Footprint:
     row: int = 0
     token: int = 0
     pair: int = 0  # of tokens, where each step reruns the sequence
+    source: int = 0  # for each token that an encoder read
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Footprint":
-        row = token = 0
-        for state in (state for shard in manifest.shards for state in shard.states):
+        row = token = source = 0
+        for state in (x for shard in manifest.shards for x in (*shard.states, *shard.written_once)):
             kind = KINDS[state.kind]
             size = math.prod(kind.shape(state, 1, 1)) * np.dtype(state.dtype).itemsize
             if kind.grows:
                 token += size
+            elif any(isinstance(axis, str) for axis in state.shape[1:]):
+                source += 2 * size
             else:
-                row += size * (2 - kind.rewinds)  # with the copy that it is rolled back from
-        return cls(row, token, manifest.decoder.pair_bytes if manifest.decoder else 0)
+                row += 2 * size  # with the copy that it is rolled back from, or stacked into
+        return cls(row, token, manifest.decoder.pair_bytes if manifest.decoder else 0, source)
 
-    def size(self, rows: int, length: int) -> int:
-        return rows * (self.row + length * (self.token + length * self.pair))
+    def size(self, rows: int, length: int, source: int = 0) -> int:
+        return rows * (self.row + source * self.source + length * (self.token + length * self.pair))

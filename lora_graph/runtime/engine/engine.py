@@ -26,7 +26,9 @@ class Engine:
         self.drafters: list[Callable[[list[int]], Drafter]] = [Lookup]
         self.scheduler = Scheduler(limits, StepCosts.assumed(manifest.precision))
         self._vocabulary = Vocabulary.of(manifest, runner.transport)
-        self._prefixes = Prefixes(limits.footprint, limits.rewinds, prefix_cache * decoder.cached)
+        # An encoder-decoder's states follow from its source too, so no two requests share any.
+        prefix_cache *= decoder.cached and not manifest.encoder_decoder
+        self._prefixes = Prefixes(limits.footprint, limits.rewinds, prefix_cache)
         self._pool = runner.new_pool(0, 0)
 
     @property
@@ -53,6 +55,12 @@ class Engine:
                 f"The prompt and its answer may take {request.max_length} tokens, but the memory "
                 f"budget of {self.limits.budget >> 20} MB holds {self.longest}. Shorten the "
                 "prompt, ask for fewer tokens, or raise --kv-cache-mb (kv_cache_mb in Python)."
+            )
+        if not self.limits.holds(1, request.max_length, request.source_length):
+            raise InputError(
+                f"What the encoder makes of {request.source_length} tokens does not fit the memory "
+                f"budget of {self.limits.budget >> 20} MB. Shorten the prompt, or raise "
+                "--kv-cache-mb (kv_cache_mb in Python)."
             )
 
     def add(self, request: Request) -> None:
@@ -81,7 +89,7 @@ class Engine:
     def _place(self) -> None:
         placement, pool = self.scheduler.place(), self._pool
         for row, request in placement.retired:
-            request.drafters = ()
+            request.drafters, request.memory = (), None
             if not request.error:
                 self._keep(row, request)
         for source, target, length in placement.copies:

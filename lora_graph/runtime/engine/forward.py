@@ -1,12 +1,14 @@
 """A decoder's plain forward pass, on a batch that is padded in any way."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from lora_graph.errors import InputError
 from lora_graph.manifest import Manifest
+from lora_graph.runtime.cache.memory import Memory
 from lora_graph.runtime.engine.runner import Row, Runner, Step
 from lora_graph.runtime.execute.buffers import Arrays
 from lora_graph.runtime.execute.factors import Adapter
@@ -37,26 +39,36 @@ def check_batch(
     return ids, real
 
 
-def forward(runner: Runner, ids: np.ndarray, real: np.ndarray, adapter: Adapter | None) -> Arrays:
+def forward(
+    runner: Runner,
+    ids: np.ndarray,
+    real: np.ndarray,
+    adapter: Adapter | None,
+    memories: Sequence[Memory] = (),
+) -> Arrays:
     """Pack each row's real tokens, run them, and put the results back. Padding gets zeros."""
     names = tuple(output.name for output in runner.manifest.outputs)
 
-    def run(rows: list[list[int]]) -> Arrays:
-        step, longest = Step([Row(0, x, range(len(x)), adapter) for x in rows]), max(map(len, rows))
+    # A row of nothing but padding runs as one token, of which nothing is kept.
+    packed = [row[keep].tolist() or [0] for row, keep in zip(ids, real, strict=True)]
+    rows = [
+        Row(0, x, range(len(x)), adapter, memory) for x, memory in zip_longest(packed, memories)
+    ]
+
+    def run(rows: list[Row]) -> Arrays:
+        step, longest = Step(rows), max(len(row.tokens) for row in rows)
         outputs = runner.run(runner.new_pool(len(rows), longest + 1), step, names)
         return {name: value[:, :longest] for name, value in outputs.items()}
 
     if real.all():
-        return run(ids.tolist())
+        return run(rows)
 
-    # A row of nothing but padding runs as one token, of which nothing is kept.
-    packed = [row[keep].tolist() or [0] for row, keep in zip(ids, real, strict=True)]
     groups: dict[int, list[int]] = {}
     for index, row in enumerate(packed):
         groups.setdefault(0 if runner.decoder.ragged else len(row), []).append(index)
     results: Arrays = {}
     for group in groups.values():
-        for name, values in run([packed[index] for index in group]).items():
+        for name, values in run([rows[index] for index in group]).items():
             if name not in results:
                 results[name] = np.zeros(ids.shape + values.shape[2:], values.dtype)
             for index, row in zip(group, values, strict=True):

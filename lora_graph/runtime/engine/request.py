@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal, Protocol
 import numpy as np
 
 from lora_graph.errors import LoraGraphError, RankError
+from lora_graph.runtime.cache.memory import Memory
 from lora_graph.runtime.cache.prefixes import Reuse
 from lora_graph.runtime.engine.drafters import Draft, Drafter, best_draft
 from lora_graph.runtime.engine.options import Options
@@ -63,10 +64,12 @@ class Request:
     guide: "Guide | None" = None  # Its mask comes after all other processors.
     reuse: Reuse = field(default_factory=Reuse)
     family: Hashable = None  # Requests of one family have one prompt, which is read only once.
+    memory: Memory | None = None  # of an encoder-decoder, whose `tokens` are the decoder's
 
     def __post_init__(self) -> None:
         self.processors = [*self.processors, *filter(None, [self.guide])]
         self.prompt_length = len(self.tokens)
+        self.source_length = len(self.memory.source) if self.memory else 0
         self.seen = 0  # tokens that its row of the pool holds
         self.reused = 0  # of those, the ones that came from an earlier request
         self.pauses: set[int] = set()  # lengths at which a step must end

@@ -1,15 +1,18 @@
 """Executes every step: for generation, for `run`, for the server and for verification."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from lora_graph.errors import InputError
 from lora_graph.manifest import Manifest
+from lora_graph.manifest.bundle import rank_name
 from lora_graph.manifest.graphs import NEW_LENGTHS, PAST_LENGTHS, WANTED, Decoder, TensorSpec
 from lora_graph.runtime.cache.device_pool import DevicePool
 from lora_graph.runtime.cache.kinds import rewinds
+from lora_graph.runtime.cache.memory import Memory, Stack, stacked
 from lora_graph.runtime.cache.pool import Pool
 from lora_graph.runtime.engine.pieces import run_in_pieces, runs_together
 from lora_graph.runtime.execute.buffers import Arrays
@@ -30,6 +33,7 @@ class Row:
     tokens: list[int]
     wanted: Sequence[int]  # the places among `tokens` whose outputs to compute
     adapter: Adapter | None = None
+    memory: Memory | None = None  # of an encoder-decoder
 
 
 @dataclass
@@ -63,6 +67,14 @@ class Runner:
         """The one step of a model that is no decoder."""
         return self.ranks.run(feeds | self._factors.feeds(0, [adapter]), outputs).outputs
 
+    def encode(
+        self, source: np.ndarray, outputs: Collection[str], adapter: Adapter | None
+    ) -> Arrays:
+        """An encoder-decoder's encoder, on one row."""
+        assert self.ranks.encoder is not None
+        feeds = {self.manifest.entries["encode"].inputs[0].name: source[None]}
+        return self.ranks.encoder.run(feeds | self._factors.feeds(0, [adapter]), outputs).outputs
+
     def new_pool(self, rows: int, capacity: int) -> Pool:
         if device := self.ranks.device:
             return DevicePool(device, self.states, rows, capacity)
@@ -73,7 +85,12 @@ class Runner:
         return pool.resized(rows, capacity, lengths)
 
     def run(
-        self, pool: Pool, step: Step, outputs: tuple[str, ...], extra: Arrays | None = None, best_of: int = 0
+        self,
+        pool: Pool,
+        step: Step,
+        outputs: tuple[str, ...],
+        extra: Arrays | None = None,
+        best_of: int = 0,
     ) -> Arrays:
         """Outputs are [rows, wanted, ...], with padding. The next step may overwrite them.
 
@@ -92,7 +109,8 @@ class Runner:
         adapters = [row.adapter for row in step.rows]
         factors = self._factors.identify(step.first_row, adapters, pool.rows)
         key = step.first_row, outputs, factors, *(array.shape for array in feeds.values())
-        runs = self._runs.setdefault(pool, {})
+        stack = self._encoded(step.rows)
+        runs = (stack.runs if stack else self._runs).setdefault(pool, {})
         if key in runs:
             bound, run = runs[key] = runs.pop(key)  # The most recently used goes last.
             for name, array in feeds.items():
@@ -101,8 +119,11 @@ class Runner:
         else:
             pasts, presents = pool.bind(step.first_row, count)
             inputs = feeds | pasts | self._factors.feeds(step.first_row, adapters)
+            inputs |= stack.arrays if stack else {}
             repeatable = self.ranks.repeats and feeds[self.decoder.ids].size <= _REPEATED_TOKENS
-            run = self.ranks.run(inputs, outputs, into=presents, repeatable=repeatable, best_of=best_of)
+            run = self.ranks.run(
+                inputs, outputs, into=presents, repeatable=repeatable, best_of=best_of
+            )
             if repeatable:
                 runs[key] = feeds, run
                 if len(runs) > _RUNS_PER_POOL:
@@ -121,6 +142,26 @@ class Runner:
             rows.append(logits[0, : end - start].copy())
             start = end
         return np.concatenate(rows)
+
+    def _encoded(self, rows: Sequence[Row]) -> Stack | None:
+        """An encoder-decoder's write-once states. A row's first step runs the encoder."""
+        if self.ranks.encoder is None:
+            return None
+        for row in rows:
+            if row.memory is None:
+                raise InputError(
+                    "An encoder-decoder's steps need a source, so it takes no batch_invariant, "
+                    "draft_examples or draft_model, and gives logits only through `run`."
+                )
+            if not row.memory.states:
+                pasts = {
+                    rank_name(rank, str(state.present)): rank_name(rank, state.past)
+                    for rank in self.ranks.held
+                    for state in self.manifest.shards[rank].written_once
+                }
+                written = self.encode(row.memory.source, pasts, row.adapter)
+                row.memory.write({pasts[present]: array for present, array in written.items()})
+        return stacked([row.memory for row in rows if row.memory])
 
     def _feeds(self, step: Step, capacity: int, extra: Arrays) -> Arrays:
         rows, width, places = step.rows, 1, 1

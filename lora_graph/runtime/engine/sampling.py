@@ -56,7 +56,7 @@ class Vocabulary:
     def __init__(self, transport: Transport, parts: list[range], output: str, width: int) -> None:
         """Process p holds the logits of the tokens `parts[p]`, in the first columns of `output`."""
         self.output, self.width, self.own = output, width, parts[transport.process]
-        self._transport, self._widest = transport, max(map(len, parts))
+        self.transport, self._widest = transport, max(map(len, parts))
         self._own_ids = np.arange(self.own.start, self.own.stop)
         self._starts = np.array([part.start for part in parts])
 
@@ -83,7 +83,7 @@ class Vocabulary:
         if not math.isfinite(candidates.logits[place]):
             raise RankError("The model's logits are not finite. Check it with `lora-graph verify`.")
         if not options.greedy:
-            place = self._transport.share(candidates.sample(options, draw))
+            place = self.transport.share(candidates.sample(options, draw))
         return int(candidates.ids[place])
 
     def logprob(self, logits: np.ndarray, token: int, count: int) -> Logprob:
@@ -100,7 +100,7 @@ class Vocabulary:
         self, logits: np.ndarray, count: int | None, *more: float
     ) -> tuple[Candidates, np.ndarray]:
         """At least the `count` best tokens, or all; and each of `more`, from every process."""
-        if self._transport.processes == 1:
+        if self.transport.processes == 1:
             return Candidates(self._own_ids, logits), np.array(more, np.float32)[:, None]
         # A float32 holds any column exactly, and -inf fills the place of tokens that one lacks.
         count = self._widest if count is None else min(count, self._widest)
@@ -108,7 +108,7 @@ class Vocabulary:
         message = np.zeros(2 * count + len(more), np.float32)
         message[:count], message[2 * count :] = -np.inf, more
         message[: len(columns)], message[count:][: len(columns)] = logits[columns], columns
-        gathered = self._transport.gather(message)
+        gathered = self.transport.gather(message)
         ids = gathered[:, count : 2 * count].astype(np.int64) + self._starts[:, None]
         return Candidates(ids.ravel(), gathered[:, :count].ravel()), gathered[:, 2 * count :].T
 

@@ -39,8 +39,8 @@ class Limits:
         lengths = range(1, sys.maxsize)
         return bisect_right(lengths, self.budget, key=lambda n: self.footprint.size(1, n))
 
-    def holds(self, rows: int, capacity: int) -> bool:
-        return self.footprint.size(rows, capacity) <= self.budget
+    def holds(self, rows: int, capacity: int, source: int = 0) -> bool:
+        return self.footprint.size(rows, capacity, source) <= self.budget
 
 
 @dataclass(kw_only=True)
@@ -112,10 +112,14 @@ class Scheduler:
         if works:
             yield Step(self._with_drafts(works), first)
 
+    @property
+    def _longest_source(self) -> int:
+        return max((request.source_length for request in self.rows), default=0)
+
     def _admits(self, request: Request) -> bool:
         longest = max(other.max_length for other in (*self.rows, request))
-        rows = len(self.rows) + 1
-        return rows <= self.limits.max_batch and self.limits.holds(rows, longest)
+        rows, source = len(self.rows) + 1, max(self._longest_source, request.source_length)
+        return rows <= self.limits.max_batch and self.limits.holds(rows, longest, source)
 
     def _next_shape(self) -> tuple[int, int]:
         """Sizes double while the budget allows, so that copying stays linear in the tokens."""
@@ -123,11 +127,13 @@ class Scheduler:
         reserved = max((request.max_length for request in self.rows), default=0)
         longest = max((len(request.tokens) for request in self.rows), default=0)
         needed = min(longest + LONGEST_DRAFT + 1, reserved)
-        if count <= rows and needed <= capacity <= max(_LEAST_CAPACITY, 4 * needed):
+        source = self._longest_source
+        suits = count <= rows and needed <= capacity <= max(_LEAST_CAPACITY, 4 * needed)
+        if suits and self.limits.holds(rows, capacity, source):
             return self._shape
         rows, capacity = max(rows, _power_of_two(count)), _power_of_two(needed)
         roomy = rows, max(capacity, _LEAST_CAPACITY)
-        return roomy if self.limits.holds(*roomy) else (count, min(capacity, reserved))
+        return roomy if self.limits.holds(*roomy, source) else (count, min(capacity, reserved))
 
     def _twin(self, request: Request) -> Request | None:
         """An earlier request of the same call and prompt, whose states this one can wait for."""
@@ -171,7 +177,7 @@ class Scheduler:
         past = request.seen
         wanted = range(0 if request.scores_prompt else count - 1, count)
         tokens = request.tokens[past : past + count]
-        return Work(past, tokens, wanted, request.adapter, request=request)
+        return Work(past, tokens, wanted, request.adapter, request.memory, request=request)
 
     def _can_join(self, works: list[Work], work: Work) -> bool:
         last, joined = works[-1], [*works, work]

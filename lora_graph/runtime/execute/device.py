@@ -111,7 +111,9 @@ class Device:
         binding = session.io_binding()
         with self._allocating():
             for name, x in feeds.items():
-                binding.bind_ortvalue_input(name, x.value if isinstance(x, DeviceArray) else view(x))
+                binding.bind_ortvalue_input(
+                    name, x.value if isinstance(x, DeviceArray) else view(x)
+                )
             for name, place in outputs.items():
                 if isinstance(place, DeviceArray):
                     binding.bind_ortvalue_output(name, place.value)

@@ -66,7 +66,9 @@ class Ranks:
 
         def opened(file: Path, key: Callable[[str], str]) -> OpenStage:
             session = open_session(file, threads, provider, alone=alone)
-            return DeviceStage(session, key, self.device) if self.device else OpenStage(session, key)
+            return (
+                DeviceStage(session, key, self.device) if self.device else OpenStage(session, key)
+            )
 
         self._schedule: list[tuple[list[OpenStage], Collective | None]] = []
         if joined:
@@ -85,6 +87,17 @@ class Ranks:
         self._changing = {key for stage in stages for key in stage.changing_outputs(axes)}
         self._changing &= self._last_reader.keys()
         self._made = {key for stage in stages for key in stage.outputs}
+        self.encoder: Ranks | None = None
+        if entry.entry == "step" and (encode := manifest.entries.get("encode")):
+            self.encoder = Ranks(
+                bundle,
+                encode,
+                transport,
+                staged=staged,
+                takes_turns=True,
+                threads=threads,
+                provider=provider,
+            )
 
     def run(
         self,
@@ -127,6 +140,10 @@ class Ranks:
                     values.pop(key, None)
         run.outputs = {name: _on_host(values[key], best_of) for name, key in keys.items()}
         return run
+
+    def makes(self, name: str) -> bool:
+        """Whether `run` can give this value, which is a collective's or goes by its `rank_name`."""
+        return name in self._made or any(x and x.output == name for _, x in self._schedule)
 
     def _key(self, rank: int, name: str) -> str:
         return name if name in self._shared else rank_name(rank, name)

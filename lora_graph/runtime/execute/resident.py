@@ -38,7 +38,9 @@ class DeviceFactors(Factors):
 
         def send(first_row: int, adapters: tuple[Adapter | None, ...]) -> dict[str, Any]:
             factors = Factors.feeds(self, first_row, adapters)
-            return {name: x if x.dtype == "int64" else device.upload(x) for name, x in factors.items()}
+            return {
+                name: x if x.dtype == "int64" else device.upload(x) for name, x in factors.items()
+            }
 
         self._alone, self._mixed = lru_cache(RESIDENT)(send), lru_cache(2)(send)
 

@@ -4,11 +4,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from lora_graph.runtime.cache.memory import Memory
 from lora_graph.runtime.engine.runner import Row, Runner, Step
 from lora_graph.runtime.execute.buffers import Arrays
 from lora_graph.runtime.execute.factors import Adapter
 from lora_graph.runtime.inputs import check_inputs
 from lora_graph.runtime.record.probe import Feed, Outputs, Probe, as_matrix
+from lora_graph.runtime.tasks.sources import take_sources
 
 Adapters = Sequence[Adapter | None]  # which the rows take in turn
 
@@ -28,7 +30,8 @@ def run_probe(
     pieces: dict[str, list[np.ndarray]] = {name: [] for name in names}
     for feed, values in run_steps(runner, probe, adapters, names, preference):
         for name, value in values.items():
-            pieces[name].append(_places(feed, value) if feed else probe.compared(value))
+            whole = as_matrix if probe.new_lengths else probe.compared
+            pieces[name].append(_places(feed, value) if feed else whole(value))
     return {
         name: np.concatenate(rows)
         for name, rows in pieces.items()
@@ -43,7 +46,7 @@ def run_steps(
     names: Sequence[str],
     preference: np.ndarray | None = None,
 ) -> Iterator[tuple[Feed | None, Arrays]]:
-    """Each step's values, which the next may overwrite. Only a decoder has feeds."""
+    """Each step's values, which the next may overwrite. Only a decoder's steps have feeds."""
     decoder = runner.manifest.decoder
     if decoder is None:
         yield None, runner.forward(check_inputs(runner.manifest, probe.inputs), names, adapters[0])
@@ -51,8 +54,15 @@ def run_steps(
     ids = probe.inputs[decoder.ids]
     pool = runner.new_pool(len(ids), ids.shape[1] + 1)
     by_row = [adapters[row % len(adapters)] for row in range(len(ids))]
-    for feed in probe.feeds():
-        rows, extra = list(map(Row, feed.past, feed.tokens(ids), feed.wanted, by_row)), {}
+    memories: Sequence[Memory | None] = take_sources(runner.manifest, probe.inputs)[0]
+    encoder = runner.ranks.encoder
+    if early := [name for name in names if encoder and encoder.makes(name)]:
+        names = [name for name in names if name not in early]
+        for memory, adapter in zip(filter(None, memories), by_row, strict=True):
+            yield None, runner.encode(memory.source, early, adapter)
+    for feed in probe.feeds() if names else ():
+        parts = feed.past, feed.tokens(ids), feed.wanted, by_row, memories or [None] * len(ids)
+        rows, extra = list(map(Row, *parts)), {}
         if decoder.preference and preference is not None:
             places = max(1, *map(len, feed.wanted))
             extra[decoder.preference] = np.tile(preference, (len(rows), places, 1))

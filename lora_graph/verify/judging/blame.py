@@ -58,7 +58,7 @@ def name_difference(
         return any(distance(x, y) <= limit for x in (*own, *rest) for y in module.sketches)
 
     # A matrix that is fused or split by its rows has no value of its own, even in a sound bundle.
-    whole = {collective.module for collective in manifest.collectives}
+    whole = {collective.module for collective in manifest.every_collective}
     if manifest.ranks == 1:
         whole = {x.path for x in modules if (x.path, x.width) in ours}
     judged = [x for x in modules if x.width in widths and (x.is_block or x.path in whole)]

@@ -4,7 +4,7 @@ The first probe is one short row with no padding, and the second a batch. `serve
 """
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import accumulate, chain
 from typing import Any
 
@@ -174,7 +174,8 @@ def _decoder_probes(
         ends = accumulate(np.resize(step, rows) for step in steps)
         kept = [end for end in ends if not any(manifest.refusal({seq: int(n)}) for n in end)]
         lengths = np.diff(kept or [[ids.shape[1]] * rows], axis=0, prepend=0)
-        return Probe(name, {decoder.ids: ids}, lengths.tolist(), first)
+        inputs = {decoder.ids: ids} | _sources(source, manifest, ids.shape, prose, rng)
+        return Probe(name, inputs, lengths.tolist(), first)
 
     def alone(lengths: list[int]) -> list[list[int]]:
         return [[length] for length in lengths]
@@ -208,6 +209,29 @@ def _decoder_probes(
         lengths = _lengths(decoder, length, [1, 2, 1] if length - 4 > switch else [])
         ids = rng.integers(0, bound, (1, length))
         yield probe(f"a row of {length:,} tokens", ids, alone(lengths), max(length - SHORT, 1))
+
+
+def _sources(
+    source: Source,
+    manifest: Manifest,
+    tokens: tuple[int, ...],
+    prose: Callable[[int, int], np.ndarray],
+    rng: np.random.Generator,
+) -> dict[str, np.ndarray]:
+    """What an encoder reads for a decoder's `tokens`: longer rows, and then ever shorter ones."""
+    if (entry := manifest.entries.get("encode")) is None:
+        return {}
+    (rows, length), spec = tokens, entry.inputs[0]
+    if manifest.speech:
+        example = source.examples[spec.name].numpy()
+        return {spec.name: rng.choice(example.ravel(), (rows, *example.shape[1:]))}
+    axis = str(spec.shape[1])
+    longest = min(length + 5, entry.max_sizes[axis])
+    longest -= longest == length  # so that its shape tells a value's side
+    lengths = np.linspace(longest, entry.min_sizes.get(axis, 1), rows).astype(int)
+    ids = prose(rows, longest) % (spec.bound or 1 << 62)
+    real = np.arange(longest) < lengths[:, None]
+    return {spec.name: ids.astype(spec.dtype), "attention_mask": real.astype(np.int64)}
 
 
 def _lengths(decoder: Decoder, total: int, tail: list[int]) -> list[int]:

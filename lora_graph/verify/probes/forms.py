@@ -76,7 +76,7 @@ class Form:
 
     def trail(self, probe: Probe, adapters: Names = (None,)) -> Outputs:
         """A sketch of each all-reduce of the stages, by its output."""
-        sums = [x.output for x in self.manifest.collectives if x.kind == "all_reduce"]
+        sums = [x.output for x in self.manifest.every_collective if x.kind == "all_reduce"]
         found = self.values(probe, sums, adapters) if sums else {}
         return {name: sketch(rows, TRAIL_BUCKETS) for name, rows in found.items()}
 
@@ -95,7 +95,7 @@ class Form:
         totals: Outputs = {}
         with self._running():
             for _, values in run_steps(self._runner, probe, [None], names):
-                totals = {name: value + totals.get(name, 0) for name, value in values.items()}
+                totals |= {name: value + totals.get(name, 0) for name, value in values.items()}
         return totals
 
     def _adapters(self, names: Names) -> list[Adapter | None]:

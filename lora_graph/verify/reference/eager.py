@@ -78,8 +78,8 @@ class Eager:
             yield {name: probes[0].compared(value) for name, value in outputs.items()}
             return
         name = self.manifest.decoder.ids
-        ids = np.concatenate([probe.inputs[name] for probe in probes])
-        outputs, start = self.call({name: ids}, probes[0].first)
+        inputs = {key: np.concatenate([x.inputs[key] for x in probes]) for key in probes[0].inputs}
+        outputs, start = self.call(inputs, probes[0].first)
         row = 0
         for probe in probes:
             yield {name: probe.compared(value[row:], start) for name, value in outputs.items()}

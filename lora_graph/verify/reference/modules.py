@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from lora_graph.runtime.record.probe import Probe
+from lora_graph.runtime.record.probe import Probe, as_matrix
 from lora_graph.runtime.record.sketch import sketch
 from lora_graph.runtime.record.stored import TRAIL_BUCKETS
 from lora_graph.verify.reference.eager import Eager, as_array
@@ -36,11 +36,16 @@ def module_outputs(eager: Eager, probe: Probe) -> list[ModuleOutput]:
         if path in seen or not torch.is_tensor(output) or output.ndim < 2:
             return
         value = as_array(output)
-        if probe.new_lengths:
-            if value.size != np.prod(tokens) * value.shape[-1]:
-                return
-            value = value.reshape(*tokens, -1)
-        rows, bias = probe.compared(value), _own(eager, path, "bias")
+        if not probe.new_lengths:
+            rows = probe.compared(value)
+        elif value.size == np.prod(tokens) * value.shape[-1]:
+            rows = probe.compared(value.reshape(*tokens, -1))
+        elif eager.manifest.encoder_decoder:  # The bundle encodes each row without its padding.
+            real = probe.inputs.get("attention_mask", np.ones(0)) > 0
+            rows = as_matrix(value[real] if value.shape[:2] == real.shape else value)
+        else:
+            return
+        bias = _own(eager, path, "bias")
         forms = (
             [rows, rows - read(bias).numpy()] if bias and bias.shape == rows.shape[1:] else [rows]
         )

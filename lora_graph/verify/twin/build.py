@@ -13,7 +13,6 @@ import numpy as np
 from onnx import TensorProto
 
 from lora_graph.manifest.bundle import rank_folder, rank_name
-from lora_graph.manifest.graphs import GraphFile
 from lora_graph.runtime.bundle import Bundle
 from lora_graph.verify.twin.edit import Edit, module_of
 from lora_graph.verify.twin.floats import Floats, use_floats
@@ -49,10 +48,9 @@ def twin_of(
     """
     twin = Twin(Bundle(bundle.path, bundle.manifest.model_copy(deep=True)))
     manifest = twin.bundle.manifest
-    graphs: Sequence[GraphFile | None] = manifest.schedule if staged else [manifest.joined]
     numbers: Counter[tuple[int | None, str]] = Counter()
     with ExitStack() as cleanup:
-        for index, graph in enumerate(filter(None, graphs)):
+        for index, graph in enumerate(manifest.graph_files(staged)):
             file = bundle.file_of(graph)
             graph.file = graph.kept_file = f"twin-{file}"
             for rank in range(manifest.ranks) if staged else [None]:
