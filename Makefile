@@ -26,6 +26,7 @@ types: .venv/installed
 benchmark: .venv/installed
 	$(BIN)/pip install --quiet --editable ".[benchmarks]"
 	$(BIN)/python benchmarks/speed/run.py
+	$(BIN)/python benchmarks/tasks/run.py
 
 # The two wheels own the same files, so both go before the right one comes.
 cuda: .venv/installed

@@ -15,7 +15,7 @@ from torch import fx
 from lora_graph.errors import InputError
 from lora_graph.graph import meta
 from lora_graph.graph.builder import Builder
-from lora_graph.graph.program import calls, facts, inputs, outputs, shape_of, tidy
+from lora_graph.graph.program import args, calls, facts, inputs, outputs, shape_of, tidy
 from lora_graph.manifest.bundle import Rank
 from lora_graph.manifest.graphs import Entry
 from lora_graph.passes.state.cross_attention import remember
@@ -38,7 +38,8 @@ def detach_encoder(program: fx.GraphModule) -> None:
 
     encoder = _needed(written)
     for size in calls(program, aten.sym_size.int):  # Each side counts the rows of its own input.
-        if shape_of(size.all_input_nodes[0])[size.args[1]] == shape_of(ids)[0]:  # type: ignore[call-overload]
+        counted, axis = args(size)
+        if shape_of(counted)[axis] == shape_of(ids)[0]:
             for user in list(size.users):
                 own = source if user in encoder else ids
                 user.replace_input_with(size, Builder(user).call(aten.sym_size.int, own, 0))

@@ -71,11 +71,11 @@ def _adopt(
     checksums = {(weight.offset, weight.size): weight.checksum for weight in shard.weights}
     for value in inputs | dict.fromkeys(tensors):
         name, tensor = str(value.name), value.const_value
-        key: Hashable = None
+        key: object = None
         if value in inputs:
             key = name if name in shared else None
         elif not isinstance(tensor, ir.ExternalTensor):
-            key = tensor and (tensor.dtype, tuple(tensor.shape), tensor.tobytes())
+            key = (tensor.dtype, tuple(tensor.shape), tensor.tobytes()) if tensor else None
         elif checksum := checksums.get((tensor.offset or 0, tensor.length or 0)):
             # By name too: a tied table that the head has repacked then stays on disk.
             key = name, checksum, tuple(tensor.shape)

@@ -30,7 +30,7 @@ def backend(
             f"{', '.join(_DEFAULTS)}."
         )
     options = _DEFAULTS | dict(options or ())
-    check_options(options["ranks"], "fp32", options["vocab_layout"])
+    check_options(options["ranks"], "fp32", "cpu", options["vocab_layout"])
     return _Compiled(graph, example_inputs, options).run
 
 

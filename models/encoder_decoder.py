@@ -47,9 +47,10 @@ def describe_encoder_decoder(source: Source, base: Saved | None, adapter: Saved 
             "generation_config.json beside it."
         )
     start = settings.get("decoder_start_token_id", getattr(config, "decoder_start_token_id", None))
+    first: Any = settings.get("bos_token_id") if start is None else start
     try:
         source.encoder_decoder = EncoderDecoder(
-            start=settings.get("bos_token_id") if start is None else start,
+            start=first,
             speech=_speech(settings) if hears else None,
         )
     except (ValidationError, TypeError, ValueError, AttributeError) as error:

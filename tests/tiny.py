@@ -62,6 +62,17 @@ def model(model_type="llama", auto=transformers.AutoModelForCausalLM, seed=0, **
     return built.eval()
 
 
+def t5(**sizes):
+    sizes = {"d_kv": 16, "d_ff": 128, "num_decoder_layers": 2, "initializer_factor": 0.2} | sizes
+    return model(
+        "t5",
+        transformers.AutoModelForSeq2SeqLM,
+        feed_forward_proj="gated-gelu",
+        decoder_start_token_id=0,
+        **sizes,
+    )
+
+
 def adapt(base, seed=1, **options):
     """A PeftModel on a copy of `base`, with all that it trains moved off its initial value.
 

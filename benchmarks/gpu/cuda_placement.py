@@ -29,7 +29,13 @@ from lora_graph.runtime.execute.sessions import open_session
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
 from placement import misplaced
 
-LIBRARIES = "libcuda.so.1 libcudart.so.13 libcublas.so.13 libcublasLt.so.13 libcurand.so.10".split()
+LIBRARIES = [
+    "libcuda.so.1",
+    "libcudart.so.13",
+    "libcublas.so.13",
+    "libcublasLt.so.13",
+    "libcurand.so.10",
+]
 
 
 def stand_in_for_cuda(folder: Path) -> None:
@@ -59,6 +65,7 @@ def tiny_bundles(folder: Path) -> Iterator[Path]:
         "gpt2": tiny.model("gpt2", **small),
         "mixtral": tiny.model("mixtral", **small),
         "qwen3.5": tiny.model("qwen3_5_text", **hybrid),
+        "t5": tiny.t5(),
         "bert": tiny.model("bert", transformers.AutoModel, **small),
     }
     for name, model in models.items():
@@ -70,7 +77,8 @@ def tiny_bundles(folder: Path) -> Iterator[Path]:
 
 def graph_files(bundle: Bundle) -> list[Path]:
     manifest = bundle.manifest
-    files = [bundle.path / rank_folder(0) / bundle.file_of(x) for x in manifest.schedule]
+    stages = [stage for entry in manifest.entries.values() for stage in entry.schedule]
+    files = [bundle.path / rank_folder(0) / bundle.file_of(x) for x in stages]
     files += [bundle.path / bundle.file_of(manifest.joined)] if manifest.joined else []
     return [*files, *bundle.path.glob("device-*.onnx")]
 

@@ -18,6 +18,7 @@ sys.path.append(str(Path(__file__).parents[1] / "speed"))
 
 import peers
 from processes import Worker, measure
+from report import Row, record, write_page
 
 from lora_graph.runtime import load
 
@@ -76,15 +77,23 @@ def race(task: str, folder: Path, work: Path, count: int) -> None:
     best = min(spent for name, spent in seconds.items() if not name.startswith("lora-graph"))
     for name, spent in seconds.items():
         print(f"| {name} | {1000 * spent / count:.0f} ms | {best / spent:.2f}× |")
+    figures = {
+        peer: min(x for side, x in seconds.items() if side.startswith(name))
+        for peer, name in peers.PEERS.items()
+    }
+    figures["ours"] = seconds["lora-graph, --draft-examples"]
+    each = {side: spent / count for side, spent in figures.items()}
+    record(Row(f"A fine-tune's answer, {task}", "135M", "int8", each, target=2.5))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--work", type=Path, default=Path("build/benchmarks"))
+    parser.add_argument("--work", type=Path, default=Path("build/benchmark"))
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--prompts", type=int, default=16)
     arguments = parser.parse_args()
     for name in arguments.tasks:
-        prepared = prepare(name, arguments.work)
+        prepared = prepare(name, arguments.work.resolve())
         if arguments.prompts:
-            race(name, prepared, arguments.work, arguments.prompts)
+            race(name, prepared, arguments.work.resolve(), arguments.prompts)
+            write_page()

@@ -54,8 +54,8 @@ def operands(emit: Emitter, x: str, leading: Sequence[object], recipe: Integers)
         ("zero points", *leading),
         lambda: emit.op("ConstantOfShape", emit.op("Shape", step), value=zero),
     )
-    by_token = {"axis": len(leading), "block_size": recipe.rotated_width if leading else 0}
-    return [emit.op("QuantizeLinear", x, step, zeros, **by_token), step]
+    block = recipe.rotated_width if leading else 0
+    return [emit.op("QuantizeLinear", x, step, zeros, axis=len(leading), block_size=block), step]
 
 
 def multiply(emit: Emitter, x: Sequence[str], recipe: Integers, codes: str, scales: str) -> str:

@@ -22,7 +22,7 @@ _LIMITS = [
     ("--max-batch", 16, 1, "sequences that run at once"),
     ("--max-queue", 256, 0, "sequences that may wait"),
     ("--max-connections", 1024, 1, "open connections"),
-    ("--max-body-mb", 4, 1, "size of a request"),
+    ("--max-body-mb", None, 1, "size of a request (default: 4, or 25 for speech)"),
     ("--request-memory-mb", 512, 1, "memory for requests and their replies, logprobs included"),
     ("--prefix-cache-mb", 1024, 0, "memory for reusing prompts' work, over all ranks"),
     ("--drain-seconds", 60, 0, "how long requests may go on after SIGTERM"),
@@ -55,9 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "weights leave of the machine's)",
     )
     for flag, default, _, meaning in _LIMITS:
-        limits.add_argument(
-            flag, type=int, default=default, metavar="N", help=f"{meaning} (default: {default})"
-        )
+        shown = f"{meaning} (default: {default})" if default else meaning
+        limits.add_argument(flag, type=int, default=default, metavar="N", help=shown)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -71,7 +70,8 @@ def _serve(args: argparse.Namespace, transport: "Transport") -> None:
     with ExitStack() as stack:
         with transport.together():
             for flag, _, least, _ in _LIMITS:
-                if getattr(args, flag[2:].replace("-", "_")) < least:
+                given = getattr(args, flag[2:].replace("-", "_"))
+                if given is not None and given < least:
                     raise InputError(f"{flag} must be at least {least}.")
             settings = Settings(
                 args.model_name or Path(os.path.abspath(args.bundle)).name,  # noqa: PTH100 (keeps links)
@@ -79,7 +79,7 @@ def _serve(args: argparse.Namespace, transport: "Transport") -> None:
                 args.max_batch,
                 args.max_queue,
                 args.max_connections,
-                args.max_body_mb << 20,
+                (args.max_body_mb or 0) << 20,
                 args.request_memory_mb << 20,
                 args.drain_seconds,
             )

@@ -67,6 +67,10 @@ class Rank(Schema):
     written_once: list[State] = []  # by `encode`
     files: dict[RelativePath, File] = {}  # every other file in the rank's folder
 
+    @property
+    def every_state(self) -> list[State]:
+        return self.states + self.written_once
+
 
 class Pin(Schema):
     """Where a model or adapter came from."""

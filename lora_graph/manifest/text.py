@@ -74,15 +74,15 @@ class GenerationSettings(Schema):
 
     # Defaults, for a caller that asks for them.
     do_sample: bool | None = None
-    temperature: float | None = Field(None, ge=0)
+    temperature: float | None = Field(default=None, ge=0)
     top_k: int | None = None
-    top_p: float | None = Field(None, ge=0, le=1)
-    min_p: float | None = Field(None, ge=0, le=1)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    min_p: float | None = Field(default=None, ge=0, le=1)
     max_new_tokens: NonNegativeInt | None = None
 
     # These shape every answer, greedy or sampled.
-    repetition_penalty: float = Field(1.0, gt=0)
-    encoder_repetition_penalty: float = Field(1.0, gt=0)
+    repetition_penalty: float = Field(default=1.0, gt=0)
+    encoder_repetition_penalty: float = Field(default=1.0, gt=0)
     no_repeat_ngram_size: NonNegativeInt = 0
     encoder_no_repeat_ngram_size: NonNegativeInt = 0
     sequence_bias: list[tuple[_Tokens, float]] = []

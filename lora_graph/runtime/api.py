@@ -50,7 +50,7 @@ class Model:
         self.tokenizer = Tokenizer.of(bundle, trust_special_tokens)
         self._prompts = engine and Prompts(self.manifest, self.tokenizer, engine)
         self.adapters = _open_adapters(bundle, runner)
-        self._encoder = self.manifest.task and Encoder(bundle, self._forward)
+        self._encoder = Encoder(bundle, self._forward) if self.manifest.task else None
 
     @property
     def runner(self) -> Runner:

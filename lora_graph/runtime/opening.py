@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 
 from lora_graph.errors import InputError, LoraGraphError, VerificationError
-from lora_graph.manifest import Manifest
 from lora_graph.runtime.api import Model
 from lora_graph.runtime.bundle import Bundle
 from lora_graph.runtime.cache.kinds import Footprint, rewinds

@@ -153,7 +153,7 @@ class Prompts:
         return [settings.start] if settings else prepared.ids
 
     def _memory(self, prepared: Prepared) -> Memory | None:
-        return self._manifest.encoder_decoder and memory_of(self._manifest, prepared.ids)
+        return memory_of(self._manifest, prepared.ids) if self._manifest.encoder_decoder else None
 
     def _max_length(self, prepared: Prepared, options: Options) -> int:
         return min(self._engine.context, len(self.opening(prepared)) + options.max_new_tokens)

@@ -99,7 +99,7 @@ def test_cuda_refuses_what_it_cannot_hold(three_ranks, monkeypatch):
     monkeypatch.setattr(gpus, "_cuda_memories", lambda: [1 << 30, 1 << 10])
     on_rank = [gpus.on_device(Provider(gpus.CUDA), place) for place in range(3)]
     on_rank[0].check_room(1 << 20)
-    with pytest.raises(InputError, match="Device 1 .* too little memory"):
+    with pytest.raises(InputError, match=r"Device 1 .* too little memory"):
         on_rank[1].check_room(1 << 20)
     with pytest.raises(InputError, match=r"no device 2 .*it has 2.*device_id=0"):
         on_rank[2].check_room(1 << 20)

@@ -9,7 +9,6 @@ import transformers
 from opened import assert_computes, edit_json
 
 import lora_graph
-from lora_graph.errors import InputError
 from lora_graph.models.opening import open_source
 from lora_graph.runtime import load
 
@@ -117,9 +116,8 @@ def test_adapter_of_the_text_class_of_a_multimodal_checkpoint(tmp_path):
 
 
 def test_encoder_of_an_encoder_decoder():
-    model = tiny.model("t5", transformers.AutoModelForSeq2SeqLM, d_ff=32)
-    with pytest.raises(InputError, match="Pass its encoder alone"):
-        open_source(model)
+    model = tiny.t5()
+    assert open_source(model).encoder_decoder
     assert_same_model(open_source(model.encoder), model.encoder, "last_hidden_state")
 
 

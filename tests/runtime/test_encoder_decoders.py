@@ -22,11 +22,6 @@ AUTO = transformers.AutoModelForSeq2SeqLM
 PROMPTS = [(tiny.ids(1, length, 120, length)[0] + 4).tolist() for length in (9, 1, 40, 17)]
 
 
-def t5(**sizes):
-    sizes = {"d_kv": 16, "d_ff": 128, "num_decoder_layers": 2, "initializer_factor": 0.2} | sizes
-    return tiny.model("t5", AUTO, feed_forward_proj="gated-gelu", decoder_start_token_id=0, **sizes)
-
-
 def bart():
     sizes = {"decoder_layers": 2, "decoder_attention_heads": 8, "max_position_embeddings": 48}
     model = tiny.model(
@@ -44,7 +39,7 @@ def expected(model, prompts=PROMPTS, count=12, **options):
 
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
-    folder, base = tmp_path_factory.mktemp("t5"), t5()
+    folder, base = tmp_path_factory.mktemp("t5"), tiny.t5()
     tiny.save(base, folder / "base", tiny.tokenizer(chat_template=None))
     models = {}
     for seed, name in enumerate(["folded", "kept"]):
@@ -153,7 +148,7 @@ def test_bart_follows_its_generation_settings(ranks, tmp_path):
 
 @pytest.mark.parametrize("precision", ["int8", "int4"])
 def test_a_fault_in_the_encoder_is_caught_and_named(precision, tmp_path):
-    path, adapted = "encoder.block.1.layer.1.DenseReluDense.wo", tiny.adapt(t5())
+    path, adapted = "encoder.block.1.layer.1.DenseReluDense.wo", tiny.adapt(tiny.t5())
 
     def halve(program):
         for part in rank_programs(program):

@@ -205,6 +205,15 @@ def test_an_encoder_matches(tmp_path):
     assert left_to_the_cpu(gpu) == []
 
 
+def test_an_encoder_decoders_memory_stays_on_the_device(tmp_path):
+    bundle = export(tiny.adapt(tiny.t5()), tmp_path / "bundle", verify=True)
+    gpu = on_gpu(bundle)
+    assert gpu.generate(PROMPTS, 6) == load(bundle).generate(PROMPTS, 6)
+    gpu.engine.add(request := gpu.request(PROMPTS[0], gpu.prompts.options()))
+    gpu.advance()
+    assert {type(state) for state in request.memory.stack.arrays.values()} == {DeviceArray}
+
+
 @pytest.mark.parametrize("precision", ["fp16", "int8", "int4"])
 def test_lower_precisions_compute_in_fp16_what_the_cpu_verified(tmp_path, precision):
     model = tiny.adapt(tiny.model(num_hidden_layers=1, tie_word_embeddings=True))
@@ -256,7 +265,7 @@ def test_options_reach_the_provider(builtin):
 
 
 def test_an_array_too_large_for_the_device_gives_a_remedy(llama):
-    with pytest.raises(RankError, match="too little memory.*--kv-cache-mb"):
+    with pytest.raises(RankError, match=r"too little memory.*--kv-cache-mb"):
         llama.gpu.runner.ranks.device.zeros([1 << 26, 1024], "float32")
     assert llama.gpu.generate([[5]], 2, ignore_eos=True) == [greedy(llama.models[None], [5], 2)]
 
@@ -284,9 +293,8 @@ def test_each_mpi_rank_takes_its_own_device(llama, tmp_path):
 
 
 def test_too_few_devices_give_a_remedy(llama):
-    flags = (
-        "--provider webgpu --provider-option adapterIndex=99 --transport mpi --prompt hi".split()
-    )
+    flags = ["--provider", "webgpu", "--provider-option", "adapterIndex=99"]
+    flags += ["--transport", "mpi", "--prompt", "hi"]
     result = finished(MPIEXEC, "-n", 2, *LIGHT_CLI, "generate", llama.bundle, *flags)
     assert result.returncode == 2
     assert "has no device 99" in result.stderr and "adapterIndex=0" in result.stderr

@@ -167,6 +167,9 @@ def test_mpi_ranks_serve_openai_s_client(whisper):
                 create(**options)
         assert create(temperature=0).text == expected.text
         assert create(response_format="text") == expected.text + "\n"
+        *deltas, whole = create(stream=True)
+        assert "".join(event.delta for event in deltas) == whole.text == expected.text
+        assert create(response_format="vtt").startswith("WEBVTT\n\n00:00:00.")
         verbose = create(response_format="verbose_json", timestamp_granularities=["segment"])
         assert (verbose.language, verbose.duration) == (expected.language, 2.5)
         assert [(x.start, x.end, x.text) for x in verbose.segments] == [

@@ -70,36 +70,36 @@ class Options(Schema):
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
-    max_new_tokens: int = Field(256, ge=0)
-    min_new_tokens: int | None = Field(None, ge=0)  # None: the model's own
-    temperature: float = Field(0.0, ge=0)
-    top_k: int = Field(0, ge=0)  # 0 keeps every token
-    top_p: float = Field(1.0, ge=0, le=1)
-    min_p: float = Field(0.0, ge=0, le=1)
+    max_new_tokens: int = Field(default=256, ge=0)
+    min_new_tokens: int | None = Field(default=None, ge=0)  # None: the model's own
+    temperature: float = Field(default=0.0, ge=0)
+    top_k: int = Field(default=0, ge=0)  # 0 keeps every token
+    top_p: float = Field(default=1.0, ge=0, le=1)
+    min_p: float = Field(default=0.0, ge=0, le=1)
     seed: int | None = None
 
-    repetition_penalty: float | None = Field(None, ge=1e-3, le=1e3)  # None: the model's own
-    presence_penalty: float = Field(0.0, ge=-2, le=2)
-    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    repetition_penalty: float | None = Field(default=None, ge=1e-3, le=1e3)  # None: the model's own
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     logit_bias: dict[_TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field(
-        {}, max_length=1024
+        default={}, max_length=1024
     )
     use_generation_config: bool = True  # the model's own penalties, bans and stop strings
 
     stop: StopStrings = Field(default_factory=list)
-    stop_token_ids: list[_TokenId] = Field([], max_length=1024)
+    stop_token_ids: list[_TokenId] = Field(default=[], max_length=1024)
     ignore_eos: bool = False
     skip_special_tokens: bool = True
 
     json_schema: _Bounded | None = None
     json_object: bool = False
-    regex: str | None = Field(None, max_length=16384)
-    tools: _Tools = Field([], max_length=512)
+    regex: str | None = Field(default=None, max_length=16384)
+    tools: _Tools = Field(default=[], max_length=512)
     tool_choice: Literal["auto", "none", "required"] | _Bounded = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: _Bounded = {}
 
-    logprobs: int | None = Field(None, ge=0, le=100)  # how many of the likeliest tokens to list
+    logprobs: int | None = Field(default=None, ge=0, le=100)  # how many of the likeliest to list
     prompt_logprobs: bool = False  # score the prompt's tokens too
     speculate: bool = True
     adapter: str | None = None

@@ -24,7 +24,7 @@ FinishReason = Literal["stop", "tool_calls", "length", "cancelled", "error"]
 
 
 class Processor(Protocol):
-    def __call__(self, tokens: list[int], scores: np.ndarray, ids: range) -> None:
+    def __call__(self, tokens: list[int], scores: np.ndarray, ids: range, /) -> None:
         """Mask or shift, in place, the `scores` of the tokens `ids` as the next after `tokens`.
 
         `tokens` may end in guesses that a later call takes back, or that the mask forbade.

@@ -68,12 +68,17 @@ class Runner:
         return self.ranks.run(feeds | self._factors.feeds(0, [adapter]), outputs).outputs
 
     def encode(
-        self, source: np.ndarray, outputs: Collection[str], adapter: Adapter | None
+        self,
+        source: np.ndarray,
+        outputs: Collection[str],
+        adapter: Adapter | None,
+        resident: bool = False,
     ) -> Arrays:
         """An encoder-decoder's encoder, on one row."""
         assert self.ranks.encoder is not None
         feeds = {self.manifest.entries["encode"].inputs[0].name: source[None]}
-        return self.ranks.encoder.run(feeds | self._factors.feeds(0, [adapter]), outputs).outputs
+        feeds |= self._factors.feeds(0, [adapter])
+        return self.ranks.encoder.run(feeds, outputs, resident=resident).outputs
 
     def new_pool(self, rows: int, capacity: int) -> Pool:
         if device := self.ranks.device:
@@ -159,9 +164,9 @@ class Runner:
                     for rank in self.ranks.held
                     for state in self.manifest.shards[rank].written_once
                 }
-                written = self.encode(row.memory.source, pasts, row.adapter)
+                written = self.encode(row.memory.source, pasts, row.adapter, resident=True)
                 row.memory.write({pasts[present]: array for present, array in written.items()})
-        return stacked([row.memory for row in rows if row.memory])
+        return stacked([row.memory for row in rows if row.memory], self.ranks.device)
 
     def _feeds(self, step: Step, capacity: int, extra: Arrays) -> Arrays:
         rows, width, places = step.rows, 1, 1

@@ -46,7 +46,9 @@ class Device:
     def __init__(self, bundle: Bundle, gpu: Gpu, threads: int | None) -> None:
         self.gpu = gpu
         files = [BEST_FILE]
-        for dtype in {state.dtype for shard in bundle.manifest.shards for state in shard.states}:
+        for dtype in {
+            state.dtype for shard in bundle.manifest.shards for state in shard.every_state
+        }:
             files += cut_file(dtype), stack_file(dtype)
         self._graphs = {file: open_session(bundle.path / file, threads, gpu) for file in files}
         self._zero: Callable[[int, str], DeviceArray] = cache(
@@ -59,6 +61,9 @@ class Device:
             value = self.gpu.allocate(self._graphs[BEST_FILE], array.shape, array.dtype.type)
             value.update_inplace(array)
         return DeviceArray(self, value)
+
+    def placed(self, array: Value) -> DeviceArray:
+        return array if isinstance(array, DeviceArray) else self.upload(array)
 
     def download(self, array: DeviceArray) -> np.ndarray:
         binding = self._graphs[BEST_FILE].io_binding()  # The one way that both providers have.

@@ -45,6 +45,7 @@ class Ranks:
         takes_turns: bool = False,
         threads: int | None = None,
         provider: Provider | None = None,
+        pack: bool = True,
     ) -> None:
         """Ranks in one process run as the bundle's joined graph, unless `staged`.
 
@@ -65,7 +66,7 @@ class Ranks:
         alone = not takes_turns and (bool(joined) or len(self.held) == len(entry.schedule) == 1)
 
         def opened(file: Path, key: Callable[[str], str]) -> OpenStage:
-            session = open_session(file, threads, provider, alone=alone)
+            session = open_session(file, threads, provider, alone=alone, pack=pack)
             return (
                 DeviceStage(session, key, self.device) if self.device else OpenStage(session, key)
             )
@@ -97,6 +98,7 @@ class Ranks:
                 takes_turns=True,
                 threads=threads,
                 provider=provider,
+                pack=pack,
             )
 
     def run(
@@ -107,12 +109,14 @@ class Ranks:
         into: Arrays | None = None,
         repeatable: bool = False,
         best_of: int = 0,
+        resident: bool = False,
     ) -> Run:
         """Run until `outputs` are known and the arrays of `into` are written.
 
         An output is the first rank's, unless it is named by its `rank_name`. A `repeatable` run
         holds every value between stages; otherwise each is freed after use. Given `best_of`, the
-        caller reads only the largest of so many columns, and a GPU sends no other.
+        caller reads only the largest of so many columns, and a GPU sends no other. Outputs
+        that are `resident` stay on the GPU, if there is one.
         """
         keys = {name: name if name in self._made else self._first_key(name) for name in outputs}
         into, values, run, latest = into or {}, dict(feeds), Run(), {}  # type: ignore[var-annotated]
@@ -138,7 +142,8 @@ class Ranks:
             for key in spent:
                 if self._last_reader.get(key, stages[0]) in stages and key not in asked:
                     values.pop(key, None)
-        run.outputs = {name: _on_host(values[key], best_of) for name, key in keys.items()}
+        for name, key in keys.items():
+            run.outputs[name] = values[key] if resident else _on_host(values[key], best_of)
         return run
 
     def makes(self, name: str) -> bool:

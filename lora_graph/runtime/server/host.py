@@ -94,7 +94,7 @@ class Http(uvicorn.Server):
         listener.listen(self.config.backlog)
         with ThreadPoolExecutor(1) as thread:
             ended = thread.submit(self.run, [listener])
-            ended.add_done_callback(lambda _: self._service and self._service.close())
+            ended.add_done_callback(lambda _: self._service.close() if self._service else None)
             try:
                 yield self
             finally:

@@ -11,14 +11,17 @@ STALL_SECONDS = 15  # in which a client sends none of its body, or reads none of
 BODY_SECONDS = 60
 STUCK_SECONDS = 300  # A turn of the service that takes longer means that it is not alive.
 
+BODY, AUDIO_BODY = 4 << 20, 25 << 20
 SMALL_BODY = 64 << 10  # The count of connections bounds these. Larger ones count in the queue.
 BODIES_AT_ONCE = 16  # Large bodies share the room of this many of the largest.
 MOST_SEQUENCES = 128  # prompts times n, in one request
 MOST_INPUTS = 2048  # texts to embed, rank or classify, in one request
+AUDIO_SECONDS = 1500
 MOST_TOKENISED = 1 << 19  # characters for /tokenize, and ids for /detokenize
 
 # What Python takes to hold each of these, in bytes.
 TOKEN_SIZE, LOGPROB_SIZE, ROW_SIZE, PARSED_BYTE_SIZE = 64, 100, 1024, 16
+SAMPLE_SIZE = 20  # of audio, with its copies and its spectrogram
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Settings:
     max_batch: int = 16
     max_queue: int = 256
     max_connections: int = 1024
-    max_body: int = 4 << 20  # bytes
+    max_body: int = 0  # bytes; by default `BODY`, or `AUDIO_BODY`
     request_memory: int = 512 << 20  # bytes
     drain_seconds: float = 60
 

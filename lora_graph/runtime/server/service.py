@@ -121,7 +121,7 @@ class Service:
                 self._works[number].error = error
         works = [self._works[number] for number in orders]
         failures = self.model.transport.gather(np.array([bool(work.error) for work in works]))
-        for work, failed in zip(works, failures.any(0), strict=True):
+        for work, failed in zip(works, failures.max(0), strict=True):
             if failed:
                 work.error = work.error or RankError("Another rank could not start the request.")
                 work.cancel()

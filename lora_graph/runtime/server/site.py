@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from lora_graph.errors import InputError
@@ -10,7 +11,7 @@ from lora_graph.runtime.execute.factors import Adapter
 from lora_graph.runtime.server.call import Call
 from lora_graph.runtime.server.errors import ApiError, invalid
 from lora_graph.runtime.server.job import Job
-from lora_graph.runtime.server.limits import Room, Settings
+from lora_graph.runtime.server.limits import AUDIO_BODY, BODY, Room, Settings
 from lora_graph.runtime.server.metrics import Metrics
 from lora_graph.runtime.server.service import Report, Service
 from lora_graph.runtime.server.work import Order
@@ -18,6 +19,8 @@ from lora_graph.runtime.server.work import Order
 
 class Site:
     def __init__(self, service: Service, settings: Settings) -> None:
+        usual = AUDIO_BODY if service.model.manifest.speech else BODY
+        settings = replace(settings, max_body=settings.max_body or usual)
         self.service, self.settings, self.model = service, settings, service.model
         if settings.model_name in self.model.adapters:
             raise InputError(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from pydantic import ConfigDict
 
 from lora_graph.errors import LoraGraphError
 from lora_graph.manifest.schema import Schema
@@ -14,7 +15,9 @@ from lora_graph.runtime.engine.options import Options
 from lora_graph.runtime.engine.request import Completion
 from lora_graph.runtime.execute.factors import Adapter
 from lora_graph.runtime.prompts import Prepared
+from lora_graph.runtime.tasks.audio import FULL_SCALE
 from lora_graph.runtime.tasks.encoder import BATCH_TOKENS, Encoded, Encoder
+from lora_graph.runtime.tasks.transcription import Transcription
 
 
 class Work:
@@ -131,4 +134,37 @@ def _encode(encoder: Encoder, rows: list[tuple[Encoding, int]]) -> None:
         work.results.append((index, result.copy()))
 
 
-Order = Generate | Encode
+class Transcribe(Schema):
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    kind: Literal["transcribe"] = "transcribe"
+    pcm: bytes  # 16-bit samples
+    adapter: str | None
+    options: dict[str, Any]
+
+    def start(self, model: Model) -> Work:
+        return _Transcribing(model, self)
+
+
+class Heard(NamedTuple):
+    text: str  # so far
+    transcription: Transcription  # to be read only once the work is done
+
+
+class _Transcribing(Work):
+    def __init__(self, model: Model, order: Transcribe) -> None:
+        self.adapter, samples = model.adapter(order.adapter), np.frombuffer(order.pcm, np.int16)
+        self._job = model.transcription(samples / FULL_SCALE, order.adapter, **order.options)
+        self._told = 0  # segments
+
+    def take_news(self) -> list[Heard]:
+        self._job.poll()
+        self.done, self.error = self._job.done, self.error or self._job.error
+        told, self._told = self._told, len(self._job.segments)
+        return [Heard(self._job.text, self._job)] if self.done or told < self._told else []
+
+    def cancel(self) -> None:
+        self._job.cancel()
+
+
+Order = Generate | Encode | Transcribe

@@ -20,6 +20,11 @@ _RANGE = 8  # powers of ten under the loudest value, below which all is silence
 
 def decode_audio(file: bytes, max_seconds: float | None = None) -> np.ndarray:
     """A file's first audio stream as 16 kHz mono samples, from -1 to 1."""
+    return decode_pcm(file, max_seconds) / FULL_SCALE
+
+
+def decode_pcm(file: bytes, max_seconds: float | None = None) -> np.ndarray:
+    """The same, as 16-bit integers."""
     import av  # It takes a while, and only speech needs it.
 
     def pieces() -> Iterator[np.ndarray]:
@@ -42,7 +47,7 @@ def decode_audio(file: bytes, max_seconds: float | None = None) -> np.ndarray:
         raise InputError(
             "The file holds no audio that can be read. Send WAV, FLAC, MP3, Ogg, M4A, MP4 or WebM."
         ) from error
-    return np.concatenate(samples) / FULL_SCALE
+    return np.concatenate(samples)
 
 
 def check_samples(samples: ArrayLike) -> np.ndarray:

@@ -15,7 +15,10 @@ from lora_graph.runtime.inputs import as_array, check_input
 def source_limit(manifest: Manifest) -> int:
     """The most tokens that its encoder reads."""
     if manifest.speech:
-        raise InputError("This model hears speech, and reads no prompt. Call `transcribe`.")
+        raise InputError(
+            "This model hears speech, and reads no prompt. Call `transcribe`, "
+            "or over HTTP /v1/audio/transcriptions."
+        )
     entry = manifest.entries["encode"]
     length = entry.inputs[0].shape[1]
     return entry.max_sizes[length] if isinstance(length, str) else length

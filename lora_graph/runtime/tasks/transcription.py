@@ -141,7 +141,7 @@ class Transcription:
         request.processors = [Shaping(self._settings, self._options, tokens, longest, stops)]
         if isinstance(request, _Timed):
             request.zero = speech.no_timestamps + 1
-            request.processors.append(_Times(speech, len(tokens), min(stops)))
+            request.processors = [*request.processors, _Times(speech, len(tokens), min(stops))]
         return request
 
     def _read(self, tokens: list[int], seek: int, width: int) -> int:

@@ -72,7 +72,7 @@ def _call(call: Any, form: ChatFormat) -> Message:
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or "name" not in function:
         raise InputError('A tool call is {"id": ..., "function": {"name": ..., "arguments": ...}}.')
-    arguments = function.get("arguments") or {}
+    arguments: Any = function.get("arguments") or {}
     try:
         if form.arguments_as_text != isinstance(arguments, str):
             to_text = form.arguments_as_text

@@ -66,8 +66,10 @@ class Comparison:
         self.error = max(self.error, float(found.max()))
 
     def errors(self, actual: Sequence[Outputs], expected: Sequence[Outputs]) -> np.ndarray:
-        fine = [[finely_scored(self.manifest, x) for x in side] for side in (actual, expected)]
-        return worst_errors(self.manifest, *fine, self.tolerance.measure)
+        ours, theirs = [
+            [finely_scored(self.manifest, x) for x in side] for side in (actual, expected)
+        ]
+        return worst_errors(self.manifest, ours, theirs, self.tolerance.measure)
 
     def describe(self, error: float, actual: Outputs, expected: Outputs) -> str:
         if any(actual[name].shape != expected[name].shape for name in expected):

@@ -173,7 +173,7 @@ def _decoder_probes(
         # A step that would end a row at a length that the bundle refuses is joined to the next.
         ends = accumulate(np.resize(step, rows) for step in steps)
         kept = [end for end in ends if not any(manifest.refusal({seq: int(n)}) for n in end)]
-        lengths = np.diff(kept or [[ids.shape[1]] * rows], axis=0, prepend=0)
+        lengths = np.diff(kept or [np.full(rows, ids.shape[1])], axis=0, prepend=0)
         inputs = {decoder.ids: ids} | _sources(source, manifest, ids.shape, prose, rng)
         return Probe(name, inputs, lengths.tolist(), first)
 

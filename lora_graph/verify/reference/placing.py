@@ -124,7 +124,7 @@ def _fed(weight: RoundedWeight, kept: Eager, fed: dict[str, torch.Tensor]) -> Ro
 
 
 def _parameters(eager: Eager) -> dict[Recipe, list[Lazy]]:
-    found = defaultdict(list)
+    found: dict[Recipe, list[Lazy]] = defaultdict(list)
     for parameter in eager.reference.module.parameters():
         if isinstance(parameter, Lazy):
             found[_unfolded(parameter.recipe)].append(parameter)

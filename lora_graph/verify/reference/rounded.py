@@ -1,6 +1,5 @@
 """A bundle's rounded weights, and how far each lies from its exact values."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -66,7 +65,7 @@ def rounded_weights(bundle: Bundle, plans: Sequence[Plan]) -> list[RoundedWeight
     for rank, each in enumerate(plans):
         file = bundle.path / rank_folder(rank) / WEIGHTS_FILE
         for name, recipe in each.recipes.items():
-            if is_rounded(recipe) and math.prod(recipe.shape):
+            if is_rounded(recipe) and all(recipe.shape):
                 exact = unrounded(recipe)
                 new = RoundedWeight(exact, recipe, f"{name} on rank {rank}")
                 weight = found.setdefault(anonymous(recipe), new)

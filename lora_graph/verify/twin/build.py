@@ -93,6 +93,6 @@ def _values(edit: Edit, widths: Collection[int]) -> Iterator[tuple[str, str]]:
         # The last block's output is only the sum inside a fused norm, which nothing reads.
         is_sum = node.op_type.startswith("Skip") and [name] == node.output[3:]
         kind = types.get(node.input[0] if is_sum else name)
-        sizes = kind.shape.dim if kind and kind.elem_type in _FLOATS else ()
+        sizes = list(kind.shape.dim) if kind and kind.elem_type in _FLOATS else []
         if len(sizes) > 1 and sizes[-1].dim_value in widths:
             yield module_of(node), name

@@ -1,6 +1,6 @@
 """One ONNX file, as it is being turned into its twin."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ class Edit:
         self._made: dict[Hashable, Any] = {}
         self._names = 0
 
-    def rewrite(self, rules: dict[str, Callable[["Edit", onnx.NodeProto], str | None]]) -> None:
+    def rewrite(self, rules: Mapping[str, Callable[["Edit", onnx.NodeProto], str | None]]) -> None:
         """A rule for a node's op gives the value that takes its place, or None to keep it."""
         for node in self.graph.node:
             rule = rules.get(node.op_type)

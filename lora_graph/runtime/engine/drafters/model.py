@@ -42,7 +42,8 @@ class ModelDrafter:
             if token != guess:
                 break
         self._hits += _RECOVERY * (not self._guessed)
-        self._known, self._guessed, pairs = len(tokens), [], []
+        self._known, self._guessed = len(tokens), []
+        pairs: list[tuple[int, float]] = []
         limit = min(limit, self._runner.decoder.reach(0) - len(tokens))
         bound = self._runner.manifest.inputs[0].bound
         if bound and max(tokens) >= bound:  # such as a token that the adapter added

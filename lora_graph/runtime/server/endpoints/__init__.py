@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from lora_graph.runtime.server.call import Call
 from lora_graph.runtime.server.endpoints.about import health, metrics, models, one_model
+from lora_graph.runtime.server.endpoints.audio import transcribe, translate
 from lora_graph.runtime.server.endpoints.chat import chat
 from lora_graph.runtime.server.endpoints.completions import complete
 from lora_graph.runtime.server.endpoints.encoders import classify, embed, rerank
@@ -25,6 +26,8 @@ ROUTES: dict[str, tuple[str, Callable[[Site, Call], Awaitable[None]]]] = {
     "/v1/rerank": ("POST", rerank),
     "/v2/rerank": ("POST", rerank),
     "/rerank": ("POST", rerank),
+    "/v1/audio/transcriptions": ("POST", transcribe),
+    "/v1/audio/translations": ("POST", translate),
     "/classify": ("POST", classify),
     "/tokenize": ("POST", tokenize),
     "/detokenize": ("POST", detokenize),

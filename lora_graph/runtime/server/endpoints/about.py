@@ -6,6 +6,7 @@ from lora_graph.runtime.execute.factors import Adapter
 from lora_graph.runtime.server.call import Call
 from lora_graph.runtime.server.site import Site
 from lora_graph.runtime.server.wire import Json
+from lora_graph.runtime.tasks.sources import source_limit
 
 
 async def health(site: Site, call: Call) -> None:
@@ -28,6 +29,8 @@ async def one_model(site: Site, call: Call) -> None:
 
 def longest_input(site: Site) -> int | None:
     manifest = site.model.manifest
+    if manifest.encoder_decoder and not manifest.speech:
+        return source_limit(manifest)
     if manifest.decoder:
         return site.model.engine.longest
     return manifest.task.max_length if manifest.task else None

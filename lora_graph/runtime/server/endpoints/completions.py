@@ -21,7 +21,7 @@ from lora_graph.runtime.text.tokenizer import Tokenizer
 
 class CompletionAsk(ChoicesAsk):
     prompt: Any
-    logprobs: int | None = Field(None, ge=0, le=20)
+    logprobs: int | None = Field(default=None, ge=0, le=20)
     echo: bool = False
     best_of: int = 1
 

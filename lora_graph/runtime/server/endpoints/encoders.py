@@ -23,14 +23,14 @@ _READ_AT_ONCE = 32  # inputs, so that a request past that limit is refused befor
 
 
 class _EncoderAsk(Ask):
-    truncate_prompt_tokens: int | None = Field(None, ge=-1)  # -1 is the model's own length
+    truncate_prompt_tokens: int | None = Field(default=None, ge=-1)  # -1 is the model's own length
     prompt_name: str | None = None
 
 
 class _EmbeddingAsk(_EncoderAsk):
     input: Any
     encoding_format: Literal["float", "base64"] = "float"
-    dimensions: int | None = Field(None, ge=1)
+    dimensions: int | None = Field(default=None, ge=1)
 
 
 class _ClassifyAsk(_EncoderAsk):
@@ -46,7 +46,7 @@ class _RerankAsk(_EncoderAsk):
     documents: Items[Annotated[str, BeforeValidator(_text_of)]] = Field(
         min_length=1, max_length=limits.MOST_INPUTS
     )
-    top_n: int = Field(0, ge=0)  # 0 is all
+    top_n: int = Field(default=0, ge=0)  # 0 is all
     return_documents: bool = True
 
 
@@ -111,7 +111,7 @@ def _make_order(
     encoder, cut = site.model.encoder, ask.truncate_prompt_tokens
     with blaming("model"):
         encoder.require(verb, adapter)
-    order, tokens = Encode(rows=[], adapter=adapter and adapter.name), 0
+    order, tokens = Encode(rows=[], adapter=adapter.name if adapter else None), 0
     with blaming(param):
         for first in range(0, len(items), _READ_AT_ONCE):
             rows = encoder.prepare(

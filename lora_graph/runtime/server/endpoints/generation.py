@@ -29,7 +29,7 @@ class JsonSchema(Strict):
     name: str = ""
     description: str = ""
     strict: bool = True  # Every answer is held to its schema, asked or not.
-    definition: Json | None = Field(None, alias="schema")
+    definition: Json | None = Field(default=None, alias="schema")
 
     def constraint(self) -> Json:
         return {"json_schema": self.definition} if self.definition else {"json_object": True}
@@ -51,7 +51,7 @@ class ResponseFormat(Strict):
 
 
 class _StructuredOutputs(Strict):
-    json_schema: Json | None = Field(None, alias="json")
+    json_schema: Json | None = Field(default=None, alias="json")
     regex: str | None = None
     json_object: bool = False
 
@@ -63,23 +63,23 @@ class _StreamOptions(Strict):
 class _Sampling(Strict):
     """The parameters that `Options` has under the same names."""
 
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, ge=0, le=1)
-    min_p: float | None = Field(None, ge=0, le=1)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    repetition_penalty: float | None = Field(None, gt=0)
-    logit_bias: dict[str, Any] | None = Field(None, max_length=_MOST_LISTED_IDS)
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
+    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
+    repetition_penalty: float | None = Field(default=None, gt=0)
+    logit_bias: dict[str, Any] | None = Field(default=None, max_length=_MOST_LISTED_IDS)
     stop: StopStrings | None = None
-    stop_token_ids: Items[int] | None = Field(None, max_length=_MOST_LISTED_IDS)
-    min_new_tokens: int | None = Field(None, alias="min_tokens", ge=0)
+    stop_token_ids: Items[int] | None = Field(default=None, max_length=_MOST_LISTED_IDS)
+    min_new_tokens: int | None = Field(default=None, alias="min_tokens", ge=0)
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
 
 
 class GenerationAsk(Ask, _Sampling):
-    top_k: int | None = Field(None, ge=-1, le=2**31)
+    top_k: int | None = Field(default=None, ge=-1, le=2**31)
     regex: str | None = None
     guided_regex: str | None = None
     guided_json: Json | None = None
@@ -110,8 +110,8 @@ class GenerationAsk(Ask, _Sampling):
 class ChoicesAsk(GenerationAsk):
     """What completions and chats both take."""
 
-    max_tokens: int | None = Field(None, ge=0)
-    n: int = Field(1, ge=1, le=limits.MOST_SEQUENCES)
+    max_tokens: int | None = Field(default=None, ge=0)
+    n: int = Field(default=1, ge=1, le=limits.MOST_SEQUENCES)
     response_format: ResponseFormat | None = None
 
     def constraint(self) -> Json:
@@ -140,7 +140,8 @@ def make_order(
     checked, engine = Options.checked(**(model.sampling_defaults | options | own)), model.engine
     with blaming(param):
         prepared = [model.prepare(prompt, checked) for prompt in prompts]
-        if (longest := max(len(prompt.ids) for prompt in prepared)) + least > engine.longest:
+        lengths = [len(model.prompts.opening(prompt)) for prompt in prepared]
+        if (longest := max(lengths)) + least > engine.longest:
             limit = "model's context" if engine.longest == engine.context else "server's limit"
             raise ContextError(
                 f"The prompt's {longest} tokens and {least} more do not fit the {limit} of "
@@ -151,7 +152,7 @@ def make_order(
     wanted = default_tokens if max_tokens is None else max_tokens
     return Generate(
         prompts=prepared,
-        new_tokens=[min(wanted, engine.longest - len(prompt.ids)) for prompt in prepared],
+        new_tokens=[min(wanted, engine.longest - length) for length in lengths],
         choices=choices,
         options=checked,
         reuse=ask.reuse(call.key),

@@ -44,7 +44,7 @@ class _ToolCall(Strict):
     id: str = ""
     type: Literal["function"] = "function"
     function: _Called
-    index: int = Field(0, exclude=True)  # left there by clients that gathered a stream
+    index: int = Field(default=0, exclude=True)  # left there by clients that gathered a stream
 
 
 class Message(Strict):

@@ -100,13 +100,13 @@ class _Effort(Strict):
     generate_summary: _Short | None = None
     context: _Short | None = None
     mode: _Short | None = None
-    experimental: Any = Field(None, exclude=True)
+    experimental: Any = Field(default=None, exclude=True)
 
 
 class ResponseAsk(GenerationAsk):
     input: Annotated[Items[_AnyItem], Field(min_length=1), BeforeValidator(_as_items)]
     instructions: str | None = None
-    max_output_tokens: int | None = Field(None, ge=0)
+    max_output_tokens: int | None = Field(default=None, ge=0)
     text: _Text = Field(default_factory=_Text)
     tools: Items[_Tool] = Field(default_factory=list)
     tool_choice: Any = "auto"
@@ -114,7 +114,7 @@ class ResponseAsk(GenerationAsk):
     reasoning: _Effort = Field(default_factory=_Effort)
     chat_template_kwargs: Json = Field(default_factory=dict)
     include: Items[str] = Field(default_factory=list)
-    top_logprobs: int = Field(0, ge=0, le=20)
+    top_logprobs: int = Field(default=0, ge=0, le=20)
     metadata: dict[_Short, _Short] = Field(default_factory=dict, max_length=16)
     previous_response_id: Any = None
     conversation: Any = None

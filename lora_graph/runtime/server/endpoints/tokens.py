@@ -17,9 +17,9 @@ from lora_graph.runtime.server.wire import Json, Lazy
 
 
 class _TokenizeAsk(Ask):
-    prompt: str | None = Field(None, max_length=limits.MOST_TOKENISED)
+    prompt: str | None = Field(default=None, max_length=limits.MOST_TOKENISED)
     add_special_tokens: bool = True
-    messages: Items[Message] | None = Field(None, min_length=1)
+    messages: Items[Message] | None = Field(default=None, min_length=1)
     tools: Items[Tool] = Field(default_factory=list)
     chat_template_kwargs: Json = Field(default_factory=dict)
     return_token_strs: bool = False
