@@ -115,7 +115,9 @@ def compare(model, bundle):
         ):
             raise lora_graph.VerificationError(f"prefill is off by {error:.1e}")
         prompts = [ids[0].tolist(), ids[1, :4].tolist()]
-        answers = loaded.generate(prompts, max_new_tokens=4, ignore_eos=True)
+        answers = loaded.generate(
+            prompts, max_new_tokens=4, ignore_eos=True, use_generation_config=False
+        )
     for prompt, answer in zip(prompts, answers, strict=True):
         for step, token in enumerate(answer):
             row = logits(model, [prompt + answer[:step]])[

@@ -1,7 +1,7 @@
 """x Wᵀ  ->  x Wᵀ + slot(x, A, B), where A and B are new inputs that a kept adapter feeds.
 
 Expects one rank's finished program. Where W is split by columns, so is A, and the all-reduce that
-sums the product sums the slot's term with it. An input that is not fed is empty, and adds zeros.
+sums the product sums the slot's term with it. An input that is not fed adds zeros.
 """
 
 from collections.abc import Mapping
@@ -39,6 +39,7 @@ def slots_by_row(program: fx.GraphModule) -> bool:
 
 def add_slots(program: fx.GraphModule, names: Mapping[Recipe, str], by_row: bool) -> None:
     """`names` are the weights' in the rank's file."""
+    unused = int(facts(program).target == "gpu")  # WebGPU crashes on a product of width 0.
     for products in _products(program):
         recipe, build = recipe_of(args(products[0])[1]), Builder(products[0])
         assert recipe is not None
@@ -49,7 +50,7 @@ def add_slots(program: fx.GraphModule, names: Mapping[Recipe, str], by_row: bool
             slot_names(names[recipe]), ([width, features], [out, width]), strict=True
         ):
             factors.append(build.input(name, [*rows, *shape], torch.float32))
-            empty = [size if isinstance(size, int) else 0 for size in shape]
+            empty = [size if isinstance(size, int) else unused for size in shape]
             factors[-1].meta[meta.DEFAULT] = torch.zeros([1] * by_row + empty).numpy()
         for product in products:
             build, x = Builder(product.next), args(product)[0]

@@ -63,14 +63,16 @@ def model(model_type="llama", auto=transformers.AutoModelForCausalLM, seed=0, **
 
 
 def t5(**sizes):
-    sizes = {"d_kv": 16, "d_ff": 128, "num_decoder_layers": 2, "initializer_factor": 0.2} | sizes
-    return model(
+    sizes = {"d_kv": 16, "d_ff": 128, "num_decoder_layers": 2, "initializer_factor": 1.0} | sizes
+    built = model(
         "t5",
         transformers.AutoModelForSeq2SeqLM,
         feed_forward_proj="gated-gelu",
         decoder_start_token_id=0,
         **sizes,
     )
+    built.shared.weight.data *= 0.05  # Or the tied table has every token answer with itself.
+    return built
 
 
 def adapt(base, seed=1, **options):

@@ -24,7 +24,6 @@ from lora_graph.manifest.bundle import PRECISIONS, rank_folder
 from lora_graph.runtime.bundle import Bundle
 from lora_graph.runtime.execute.gpus import on_device
 from lora_graph.runtime.execute.providers import find_provider
-from lora_graph.runtime.execute.sessions import open_session
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
 from placement import misplaced
@@ -92,7 +91,7 @@ def check(folder: Path) -> bool:
         return True
     others = Counter()
     for file in graph_files(bundle):
-        others.update(misplaced(open_session(file, 1, provider), file))
+        others.update(misplaced(provider, file))
     print(f"{folder.name}: on the CPU, besides arithmetic on shapes: {dict(others) or 'nothing'}")
     return not others
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from lora_graph.commands.loading import on_every_rank
 from lora_graph.errors import InputError, VerificationError
 from lora_graph.manifest import Manifest
+from lora_graph.prompt_file import Prompt, read_prompts
 from lora_graph.report.checks import describe_answers, describe_replay
-from lora_graph.runtime.text.prompt_file import Prompt, read_prompts
 
 if TYPE_CHECKING:
     from lora_graph.runtime.comm.local import Transport

@@ -11,6 +11,7 @@ from pathlib import Path
 from lora_graph.errors import InputError
 from lora_graph.manifest import Manifest
 from lora_graph.manifest.bundle import TOKENIZER_FILE
+from lora_graph.prompt_file import read_answers
 from lora_graph.runtime.bundle import Bundle
 from lora_graph.runtime.cache.kinds import Footprint, rewinds
 from lora_graph.runtime.comm.local import Transport
@@ -20,7 +21,6 @@ from lora_graph.runtime.engine.drafters.model import ModelDrafter
 from lora_graph.runtime.engine.engine import Engine
 from lora_graph.runtime.engine.runner import Runner
 from lora_graph.runtime.execute.ranks import Ranks
-from lora_graph.runtime.text.prompt_file import read_answers
 from lora_graph.runtime.text.tokenizer import Tokenizer
 
 Location = str | os.PathLike[str]

@@ -11,8 +11,8 @@ from lora_graph.errors import InputError
 from lora_graph.manifest.graphs import Decoder
 from lora_graph.models.opening import reopen
 from lora_graph.progress import progress
+from lora_graph.prompt_file import Prompt
 from lora_graph.runtime import load
-from lora_graph.runtime.text.prompt_file import Prompt
 from lora_graph.verify.judging.limits import EXACT
 from lora_graph.verify.reference.eager import Eager
 from lora_graph.verify.text import first_mismatch

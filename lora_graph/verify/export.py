@@ -138,6 +138,8 @@ def _failure(trial: Trial, mismatch: Mismatch) -> VerificationError:
     decoder = comparison.manifest.decoder
     if mismatch.actual and not (decoder and decoder.preference):
         place += wrong_ranks(comparison.manifest, mismatch.actual, mismatch.expected)
+    if comparison.tolerance is limits.HALVES:
+        place += " If its values outgrow fp16, export with --precision fp32."
     kept = f"With the kept adapter {comparison.adapter!r}: " if comparison.adapter else ""
     return VerificationError(
         f"{kept}The bundle does not compute what the model computes: on {probe.name}, "
@@ -179,6 +181,10 @@ def _record(comparison: Comparison, found: Findings) -> Record:
     # Another processor keeps the weights' errors, but rounds other values in its own way.
     noise = max(replace(record, expected=steady).errors(actual))
     rounding = max(comparison.limit, limits.allowance(manifest).margin * noise)
+    if (
+        comparison.tolerance is limits.HALVES
+    ):  # The CPU widens fp16 inside a kernel; a GPU does not.
+        rounding = max(rounding, comparison.noisy_limit())
     if comparison.closest_tie < (math.inf if rounding > limits.EXACT.ceiling else limits.NEAR_TIE):
         rounding = max(rounding, limits.REROUTED_REPLAY)
     record.limit = math.hypot(1.1 * max(record.errors(actual)), rounding)

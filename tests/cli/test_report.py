@@ -34,6 +34,7 @@ def bundle(tmp_path):
     folder.mkdir()
     Manifest(
         export_id="id",
+        entry="forward",
         ranks=2,
         precision="fp32",
         vocab_layout=VocabLayout([50, 50], 99),

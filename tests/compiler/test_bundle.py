@@ -112,7 +112,7 @@ def test_a_bundle_too_large_for_the_disk_is_refused_before_it_is_written(tmp_pat
 def test_a_folder_that_holds_anything_else_is_refused(bundle, stranger):
     (bundle / stranger).write_text("{}")
     before = contents(bundle.parent)
-    with pytest.raises(InputError, match=f"holds {stranger}"):
+    with pytest.raises(InputError, match=f"holds .*{stranger}"):
         export(bundle)
     assert contents(bundle.parent) == before
 

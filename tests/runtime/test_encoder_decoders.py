@@ -71,7 +71,7 @@ def test_requests_come_and_go_with_their_own_sources_and_adapters(exported):
 def test_the_encoder_runs_once_for_a_prompt(exported, monkeypatch):
     encoder, runs = exported.model.runner.ranks.encoder, []
     run = encoder.run
-    monkeypatch.setattr(encoder, "run", lambda *given: runs.append(given) or run(*given))
+    monkeypatch.setattr(encoder, "run", lambda *x, **y: runs.append(x) or run(*x, **y))
     (completion,) = exported.model.complete(["Hello"], max_new_tokens=12)
     tokenizer = tiny.tokenizer()
     assert [completion.tokens] == expected(exported.folded, [tokenizer.encode("Hello")])

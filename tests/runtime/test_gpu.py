@@ -38,7 +38,7 @@ def on_gpu(bundle, **options):
 
 def left_to_the_cpu(model):
     (((stage,), _),) = model.runner.ranks._schedule
-    return misplaced(stage.session, stage.session._model_path)
+    return misplaced(model.runner.ranks.device.gpu, stage.session._model_path)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -100,7 +100,11 @@ def test_the_segments_are_transformers(whisper, count, options):
     assert [[token for token in x.tokens if token < END] for x in result.segments] == words
     ends = [min(float(x["end"]), result.duration) for x in expected]
     assert [x.end for x in result.segments] == pytest.approx(ends)
-    assert result.text == whisper.tokenizer.decode(np.concatenate(words), True).strip() != ""
+    assert (
+        result.text
+        == whisper.tokenizer.decode([token for own in words for token in own], True).strip()
+        != ""
+    )
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ def test_a_fault_in_one_of_two_parallel_branches_is_named(tmp_path):
 def test_one_wrong_logit_names_its_id_and_rank(model, tmp_path):
     passes = breakages.changed_weight("lm_head.weight", lambda weight: weight[100].mul_(1.01))
     message = failure(model, tmp_path, passes)
-    assert "the fault comes after it" in message
+    assert "differs is lm_head" in message
     assert "at id 100, on rank 1" in message
 
 

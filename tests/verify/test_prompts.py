@@ -8,8 +8,8 @@ import tiny
 import lora_graph
 from lora_graph import InputError
 from lora_graph.cli import main
+from lora_graph.prompt_file import MAX_PROMPTS, read_prompts
 from lora_graph.runtime import Model
-from lora_graph.runtime.text.prompt_file import MAX_PROMPTS, read_prompts
 
 PROMPTS = ["Hello there", "Why?"]
 
@@ -86,7 +86,7 @@ def test_a_kept_adapter_is_verified_and_answers(saved, capsys):
     )
     assert verify(folder, "kept", "--json", "--adapter", "a", "--max-new-tokens", "6") == 0
     result = json.loads(capsys.readouterr().out)
-    assert result["probes"] == 5
+    assert result["probes"] == 6
     assert result["answers"][0]["bundle"] == greedy(adapted, PROMPTS[0], 6)
     assert result["answers"][0]["difference"] is None
     assert verify(folder, "kept", "--adapter", "b") == 2

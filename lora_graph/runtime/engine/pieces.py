@@ -42,7 +42,7 @@ def _run_row(run: RunRow, index: int, row: "Row", extra: Arrays, widest: int | N
         piece = replace(row, past=row.past + start, tokens=tokens, wanted=places)
         result = run(index, piece, {name: x[:, own] for name, x in extra.items() if places})
         if places:
-            results.append(result)
+            results.append({name: x.copy() for name, x in result.items()})  # Runs reuse theirs.
             order += own.tolist()
     if len(results) == 1:
         return results[0]

@@ -5,6 +5,8 @@ Some lose a state between steps in silence, and some have a wrong kernel for lon
 
 import numpy as np
 
+from lora_graph.manifest import Manifest
+from lora_graph.runtime.cache.memory import Memory
 from lora_graph.runtime.engine.runner import Row, Runner, Step
 
 _WIDTHS = (3, 1, 1, 1, 17, 17)
@@ -29,9 +31,19 @@ def steps_agree(runner: Runner) -> bool:
     return bool(whole.size and np.median(errors) <= limit)
 
 
+def _any_memory(manifest: Manifest) -> Memory | None:
+    if manifest.encoder_decoder is None:
+        return None
+    entry = manifest.entries["encode"]
+    spec = entry.inputs[0]
+    shape = [entry.min_sizes.get(x, 2) if isinstance(x, str) else x for x in spec.shape[1:]]
+    return Memory(np.ones(shape, spec.dtype))
+
+
 def _logits(runner: Runner, tokens: list[int], ends: list[int]) -> np.ndarray:
+    memory = _any_memory(runner.manifest)
     pool, name, logits = runner.new_pool(1, len(tokens) + 1), runner.decoder.logits, []
     for start, end in zip([0, *ends], ends, strict=False):
-        step = Step([Row(start, tokens[start:end], range(end - start))])
+        step = Step([Row(start, tokens[start:end], range(end - start), memory=memory)])
         logits.append(runner.run(pool, step, (name,))[name][0, : end - start].astype(np.float32))
     return np.concatenate(logits)

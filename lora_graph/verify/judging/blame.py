@@ -7,6 +7,7 @@ its output is found anywhere among the twin's, whatever the passes have fused, s
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 
 import numpy as np
 
@@ -36,20 +37,20 @@ def first_difference(
     """A sentence."""
     probe = replace(probe, first=0)
     modules = module_outputs(eager, probe)
-    with twin_of(bundle, True, floats, judged_widths(modules)) as twin:
-        ours = tapped_values(twin, Form(twin.bundle, staged=True), probe, adapter)
-    return name_difference(bundle.manifest, modules, ours, limit)
+    with twin_of(bundle, True, floats, _judged_widths(modules)) as twin:
+        ours = _tapped_values(twin, Form(twin.bundle, staged=True), probe, adapter)
+    return _name_difference(bundle.manifest, modules, ours, limit)
 
 
-def judged_widths(modules: Sequence[ModuleOutput]) -> set[int]:
+def _judged_widths(modules: Sequence[ModuleOutput]) -> set[int]:
     """Those of the values that go from block to block."""
     return {x.width for x in modules if x.is_block} or {x.width for x in modules}
 
 
-def name_difference(
+def _name_difference(
     manifest: Manifest, modules: Sequence[ModuleOutput], ours: Sketches, limit: float
 ) -> str:
-    widths = judged_widths(modules)
+    widths = _judged_widths(modules)
 
     def agrees(module: ModuleOutput) -> bool:
         # A module's own values are the likeliest, so they are tried first.
@@ -62,19 +63,21 @@ def name_difference(
     if manifest.ranks == 1:
         whole = {x.path for x in modules if (x.path, x.width) in ours}
     judged = [x for x in modules if x.width in widths and (x.is_block or x.path in whole)]
-    # A fault travels on, so whatever differs before a block that agrees is not one.
-    blocks = (at for at in reversed(range(len(judged))) if judged[at].is_block)
-    start = next((at for at in blocks if agrees(judged[at])), 0)
     agreed = ""
-    for module in judged[start:]:
-        if not agrees(module):
-            since = agreed and f", after {agreed} agreed"
-            return f"The first module that differs is {module.path}{since}."
-        agreed = module.path
+    # A decoder's first layers agree whatever its encoder does, so that is searched first.
+    for _, group in groupby(judged, lambda module: module.in_encoder):
+        # A fault travels on, so whatever differs before a block that agrees is not one.
+        part = list(group)
+        blocks = (at for at in reversed(range(len(part))) if part[at].is_block)
+        for module in part[next((at for at in blocks if agrees(part[at])), 0) :]:
+            if not agrees(module):
+                since = agreed and f", after {agreed} agreed"
+                return f"The first module that differs is {module.path}{since}."
+            agreed = module.path
     return agreed and f"Every module agrees up to {agreed}, so the fault comes after it."
 
 
-def tapped_values(twin: Twin, form: Form, probe: Probe, adapter: str | None) -> Sketches:
+def _tapped_values(twin: Twin, form: Form, probe: Probe, adapter: str | None) -> Sketches:
     """Rank 0's values, and their sums over the ranks, which an all-reduce may never make."""
     values = form.values(probe, list(twin.taps), [adapter]) if twin.taps else {}
     by_tap: dict[tuple[Tap, tuple[int, ...]], list[np.ndarray]] = defaultdict(list)

@@ -58,7 +58,7 @@ class Comparison:
         found = self.errors(actual, self.expected)
         draws = allowance(self.manifest).draws  # A draw may by chance do little harm.
         while self.limit < found.max() <= self.tolerance.ceiling and self._draws < draws:
-            self._allow_for_noise()
+            self.limit = self.noisy_limit()
         for index in np.flatnonzero(~(found <= self.limit)).tolist():
             ours, theirs = actual[index], self.expected[index]
             problem = self.describe(found[index], ours, theirs)
@@ -79,7 +79,8 @@ class Comparison:
         size = f"{error:.2g} of the outputs' size (limit {self.limit:.2g})"
         return f"the {self.tolerance.measure} error is {size}"
 
-    def _allow_for_noise(self) -> None:
+    def noisy_limit(self) -> float:
+        """The limit after one more draw of noise."""
         reroute = self.tolerance.measure == "rms"
         noise = Noise(
             self.tolerance.rounding, self._draws, reroute=reroute, pooled=not self.manifest.decoder
@@ -87,9 +88,9 @@ class Comparison:
         ties = dict(self.eager.closest_ties)
         with self.stored_weights(), noise:
             noisy = self.eager.run(self.probes)
-        self.eager.closest_ties = ties
+        self.eager.closest_ties, self._draws = ties, self._draws + 1
         error = allowance(self.manifest).margin * float(self.errors(noisy, self.expected).max())
-        self.limit, self._draws = max(self.limit, self.tolerance.allowed(error)), self._draws + 1
+        return max(self.limit, self.tolerance.allowed(error))
 
 
 def preference(manifest: Manifest) -> np.ndarray | None:

@@ -20,16 +20,19 @@ from lora_graph.weights.read import read
 class ModuleOutput:
     path: str
     is_block: bool  # if not, it has a matrix
+    in_encoder: bool  # of an encoder-decoder
     width: int
     sketches: list[np.ndarray]  # of the output, and of that less the module's bias
 
 
 def module_outputs(eager: Eager, probe: Probe) -> list[ModuleOutput]:
     """In the order in which the modules end."""
-    model, seen = eager.reference.module, {}
+    model: Any = eager.reference.module
+    seen = {}
     tokens = next(iter(probe.inputs.values())).shape
     lists = (x for x in model.modules() if isinstance(x, nn.ModuleList | nn.Sequential))
     blocks = {block for owner in lists for block in owner if any(True for _ in block.children())}
+    encoder = set(model.get_encoder().modules()) if eager.manifest.encoder_decoder else set()
 
     def note(path: str, module: Any, inputs: Any, output: Any) -> None:
         output = output[0] if isinstance(output, tuple) and output else output
@@ -50,7 +53,9 @@ def module_outputs(eager: Eager, probe: Probe) -> list[ModuleOutput]:
             [rows, rows - read(bias).numpy()] if bias and bias.shape == rows.shape[1:] else [rows]
         )
         sketches = [sketch(form, TRAIL_BUCKETS) for form in forms]
-        seen[path] = ModuleOutput(path, module in blocks, rows.shape[1], sketches)
+        seen[path] = ModuleOutput(
+            path, module in blocks, module in encoder, rows.shape[1], sketches
+        )
 
     with ExitStack() as hooks:
         for path, module in model.named_modules():
