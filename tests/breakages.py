@@ -3,7 +3,7 @@
 import torch
 
 from lora_graph.graph import ops
-from lora_graph.graph.program import Weight, calls, recipe_of, tidy
+from lora_graph.graph.program import Weight, args, calls, recipe_of, tidy
 from lora_graph.passes import PASSES, fold_adapters, insert_collectives
 from lora_graph.weights.read import read
 from lora_graph.weights.recipes import Folded, Values, rewrite
@@ -42,6 +42,15 @@ def dropped_collective(module):
         return tidy(program)
 
     return after(insert_collectives, drop_collective)
+
+
+def windowed(window):
+    def narrow_attention(program):
+        for node in calls(program, ops.attention):
+            node.args = (*args(node)[:-1], window)
+        return program
+
+    return after(insert_collectives, narrow_attention)
 
 
 def lost_adapter():

@@ -58,6 +58,17 @@ def test_just_the_sizes_of_the_other_path_are_refused(branch):
         assert refused == bool(test(batch, seq)), (batch, seq)
 
 
+@pytest.mark.parametrize("branch", ["parity", "a multiple"])
+def test_a_bundle_is_verified_at_sizes_that_it_takes_and_refuses_others(branch, tmp_path):
+    model, out = Branching(BRANCHES[branch]), tmp_path / "bundle"
+    assert lora_graph.compile(model, torch.randn(3, 8, 4), out=out).verdict.probes
+    with load(out) as bundle, torch.no_grad():
+        x = torch.randn(2, 100, 4)
+        tiny.assert_matches(bundle.run({"x": x.numpy()})["output"], model(x))
+        with pytest.raises(InputError, match="seq"):
+            bundle.run({"x": torch.randn(1, 2047 if branch == "parity" else 2048, 4).numpy()})
+
+
 def test_conditions_are_put_in_their_simplest_form():
     def test(batch, seq):
         return seq != 320 - max(0, 320 - seq) or min(4, 4 * batch * seq) != 4

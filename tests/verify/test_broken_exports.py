@@ -53,6 +53,12 @@ def test_a_fault_in_one_of_two_parallel_branches_is_named(tmp_path):
     assert f"differs is {mlp}.dense_4h_to_h" in failure(tiny.model("gpt_neox"), tmp_path, passes)
 
 
+@pytest.mark.parametrize("window", [32, 250])
+def test_a_window_that_the_model_does_not_have_fails(tmp_path, window):
+    model = tiny.model(num_hidden_layers=1, max_position_embeddings=1024)
+    assert "layers.0.self_attn" in failure(model, tmp_path, breakages.windowed(window))
+
+
 def test_one_wrong_logit_names_its_id_and_rank(model, tmp_path):
     passes = breakages.changed_weight("lm_head.weight", lambda weight: weight[100].mul_(1.01))
     message = failure(model, tmp_path, passes)

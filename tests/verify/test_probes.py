@@ -14,6 +14,8 @@ from lora_graph.models.opening import open_source
 from lora_graph.runtime import load
 from lora_graph.runtime.record.stored import Record
 from lora_graph.verify.export import verify_export
+from lora_graph.verify.judging.compare import Mismatch
+from lora_graph.verify.judging.trial import Trial
 from lora_graph.verify.probes.draw import draw_probes
 from lora_graph.verify.replay import check_loaded, verify_bundle
 
@@ -171,6 +173,23 @@ class Cancelling(nn.Module):
 
     def forward(self, x):
         return self.first(self.up(x).tanh()) - self.second(self.up(x.clone()).tanh())
+
+
+def test_a_pass_on_a_retry_is_reported(tmp_path, monkeypatch):
+    """The first draw fails, where two experts are said to tie."""
+    run, draws = Trial.run, []
+
+    def unlucky(trial):
+        draws.append((main := trial.comparisons[0]).probes[0])
+        if len(draws) > 1:
+            return run(trial)
+        main.eager.closest_ties[draws[0].name] = 0.0
+        raise Mismatch(main, draws[0], "it was off")
+
+    monkeypatch.setattr(Trial, "run", unlucky)
+    verdict = lora_graph.compile(one_layer("mixtral"), ranks=1, out=tmp_path / "bundle").verdict
+    assert not np.array_equal(*(probe.inputs["input_ids"] for probe in draws))
+    assert any("passed on a retry" in note for note in verdict.notes)
 
 
 def test_an_ill_conditioned_model_gets_a_higher_limit_but_not_any_limit(tmp_path):
