@@ -138,7 +138,9 @@ def _replicated(manifest: Manifest) -> list[ReplicatedGroup]:
 
 def _next_command(manifest: Manifest, bundle: Path) -> str:
     folder = f"./{bundle}" if str(bundle).startswith("-") else str(bundle)
-    if manifest.decoder is None or manifest.text is None:
+    if manifest.task or manifest.speech:
+        words = ["serve", folder]
+    elif manifest.decoder is None or manifest.text is None:
         words = ["inspect", folder, "--html", "ranks.html"]
     elif manifest.text.chat_template:
         words = ["generate", folder, "--chat", "--prompt", "What is a compiler?"]

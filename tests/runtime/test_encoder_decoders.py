@@ -5,11 +5,12 @@ import sys
 from types import SimpleNamespace
 
 import numpy as np
+import openai
 import pytest
 import tiny
 import torch
 import transformers
-from running import MPIEXEC, finished
+from running import MPIEXEC, finished, serving
 
 import lora_graph
 from lora_graph.errors import InputError, VerificationError
@@ -144,6 +145,12 @@ def test_bart_follows_its_generation_settings(ranks, tmp_path):
         assert model.generate(PROMPTS, 12) == expected(adapted)
         with pytest.raises(ContextError, match="the encoder reads 48"):
             model.generate([[5] * 49])
+    if ranks == 1:  # The prompt is the encoder's, so it takes no room from the answer.
+        with serving(tmp_path / "b") as server:
+            client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+            body = {"prompt": PROMPTS[2], "max_tokens": 12, "temperature": 0}
+            usage = client.post("/completions", cast_to=object, body=body)["usage"]
+        assert usage["completion_tokens"] == len(expected(adapted)[2])
 
 
 @pytest.mark.parametrize("precision", ["int8", "int4"])

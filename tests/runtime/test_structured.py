@@ -2,11 +2,13 @@ import json
 import re
 
 import pytest
+import tiny
 from running import LIGHT_CLI, MPIEXEC, finished
 from styles import scripted, whole
 
+import lora_graph
 from lora_graph import InputError
-from lora_graph.runtime import Options
+from lora_graph.runtime import Options, load
 
 ASK = [{"role": "user", "content": "Who?"}]
 SCHEMA = {
@@ -40,8 +42,9 @@ def test_a_batch_meets_its_schema_with_drafts_or_without(talker, temperature):
 
 @pytest.mark.parametrize("pattern", [r"^\d{3}-[a-f]{2,4}$", " (yes|no)/é\n", r"<\|shut\|>!"])
 def test_an_answer_matches_its_regex(talker, pattern):
-    for answer in talker.complete(["a", "b", "c"], regex=pattern, temperature=1, ignore_eos=True):
-        assert re.fullmatch(pattern, answer.text) and answer.finish_reason == "stop"
+    options = {"regex": pattern, "temperature": 1, "seed": 0, "ignore_eos": True}
+    for answer in talker.complete(["a", "b", "c"], **options):
+        assert re.fullmatch(pattern, answer.text, re.ASCII) and answer.finish_reason == "stop"
 
 
 def test_json_is_laid_out_as_the_model_likes_but_white_space_ends(talker):
@@ -71,6 +74,18 @@ def test_a_tokenizer_of_letters_follows_a_grammar_and_fails_alone_where_it_canno
     assert_person(loaded.complete(["x"], json_schema=SCHEMA, max_new_tokens=999)[0].text)
     with pytest.raises(InputError, match="cannot be followed"):
         loaded.complete(["x"], regex="[ab]犬")
+
+
+def test_json_is_refused_where_the_tokenizer_has_no_brace(tmp_path):
+    """As T5's has none."""
+    tokenizer = tiny.tokenizer(vocab_size=90)
+    assert "{" not in tokenizer.vocab and '"' in tokenizer.vocab
+    model, out = tiny.model(num_hidden_layers=1), tmp_path / "bundle"
+    lora_graph.compile(model, tokenizer=tokenizer, ranks=1, out=out, verify=False)
+    objects = {"type": "array", "items": {"type": "object"}, "minItems": 1}
+    for form in ({"json_object": True}, {"json_schema": objects}):
+        with pytest.raises(InputError, match="cannot be followed"):
+            load(out).complete(["A"], **form)
 
 
 def nested(depth):

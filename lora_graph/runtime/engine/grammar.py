@@ -57,7 +57,9 @@ class Grammars:
 
     def check(self, grammar: str) -> None:
         """Refuse a grammar that cannot be compiled, or has no first token."""
-        self.guide(grammar, 0).ceilings([])
+        guide = self.guide(grammar, 0)
+        if (ceilings := guide.ceilings([])) is not None:
+            guide.confirm([int(ceilings.argmax())])
 
     def guide(self, grammar: str, prompt_length: int) -> "Guide":
         return Guide(self._compiled(grammar), self._stops, prompt_length)
@@ -98,6 +100,15 @@ class Guide:
         if matcher.is_accepting():
             ceilings[self._stops] = np.inf
         return ceilings
+
+    def confirm(self, tokens: list[int]) -> None:
+        """Of chosen tokens. A mask passes over forced text that the tokenizer cannot spell."""
+        if tokens[-1] not in self._stops and not self._follow(tokens):
+            raise InputError(
+                "The schema, regex or tool cannot be followed: the model has no tokens for "
+                f"{self._matcher.compute_ff_bytes().decode(errors='replace')[:40]!r}. Ask for "
+                "another form of answer."
+            )
 
     def is_complete(self, tokens: list[int]) -> bool:
         """Nothing can follow, so no step need be spent on a stop token."""

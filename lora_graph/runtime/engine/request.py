@@ -126,6 +126,8 @@ class Request:
             self.process([], scores := logits.copy(), vocabulary.own)
         token = vocabulary.choose(scores, self.options, self._random.random())
         self.tokens.append(token)
+        if self.guide:
+            self.guide.confirm(self.tokens)
         self._news.tokens.append(token)
         if self.options.logprobs is not None:
             self._news.logprobs.append(vocabulary.logprob(logits, token, self.options.logprobs))

@@ -34,6 +34,7 @@ def record_failure(error: BaseException, **fields: Any) -> None:
 def to_stderr() -> Iterator[None]:
     handler = _Writer()
     levels = {_logger: logging.INFO, logging.getLogger("uvicorn.error"): logging.ERROR}
+    levels[logging.getLogger("python_multipart")] = logging.CRITICAL  # It quotes a bad form.
     for logger, level in levels.items():
         logger.setLevel(level)
         logger.addHandler(handler)

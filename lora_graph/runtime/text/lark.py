@@ -30,7 +30,7 @@ class Lark:
         return "\n".join([f"start: {start}", *self._rules])
 
     def regex(self, pattern: str) -> str:
-        return f"/{regex_to_lark(pattern)}/"
+        return f"/{regex_to_lark(pattern, 'd')}/"  # \d is 0 to 9, and not every script's digits.
 
     def json(self, schema: Json, lenient: bool = False) -> str:
         """If `lenient`, keywords that llguidance lacks are passed over, where else it refuses."""
