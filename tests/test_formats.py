@@ -13,7 +13,7 @@ from lora_graph.manifest.bundle import FORMAT_VERSION
 from lora_graph.runtime import load
 
 FORMATS = Path(__file__).parent / "formats"
-VERSIONS = range(1, FORMAT_VERSION)
+VERSIONS = range(1, FORMAT_VERSION + 1)
 
 
 @pytest.mark.parametrize("version", VERSIONS)
