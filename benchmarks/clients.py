@@ -2,9 +2,9 @@
 
 They pin versions of their own, so they get an environment of their own:
 
-    python -m venv /tmp/clients
-    /tmp/clients/bin/pip install langchain-openai instructor 'lm-eval[api]'
-    /tmp/clients/bin/python benchmarks/clients.py BUNDLE --python .venv/bin/python
+    python -m venv build/clients
+    build/clients/bin/pip install langchain-openai instructor 'lm-eval[api]'
+    build/clients/bin/python benchmarks/clients.py BUNDLE --python .venv/bin/python
 
 BUNDLE is an instruction-tuned model whose template takes tools. The server listens on loopback, and
 nothing else is called.

@@ -11,7 +11,7 @@ import lora_graph
 from lora_graph import InputError, VerificationError
 from lora_graph.nn import gated_scan
 from lora_graph.runtime import load
-from lora_graph.runtime.engine.runner import Row, Step
+from lora_graph.runtime.engine.step import Row, Step
 from lora_graph.runtime.execute import gpus
 from lora_graph.runtime.execute.providers import Provider
 

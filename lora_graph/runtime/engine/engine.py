@@ -11,9 +11,10 @@ from lora_graph.runtime.engine.drafters import Drafter
 from lora_graph.runtime.engine.drafters.costs import StepCosts
 from lora_graph.runtime.engine.drafters.lookup import Lookup
 from lora_graph.runtime.engine.request import Request
-from lora_graph.runtime.engine.runner import Runner, Step
+from lora_graph.runtime.engine.runner import Runner
 from lora_graph.runtime.engine.sampling import Vocabulary
 from lora_graph.runtime.engine.scheduler import Limits, Scheduler, Work
+from lora_graph.runtime.engine.step import Step
 from lora_graph.runtime.execute.buffers import Arrays
 
 

@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 from lora_graph.errors import InputError
 from lora_graph.manifest import Manifest
 from lora_graph.runtime.cache.memory import Memory
-from lora_graph.runtime.engine.runner import Row, Runner, Step
+from lora_graph.runtime.engine.runner import Runner
+from lora_graph.runtime.engine.step import Row, Step
 from lora_graph.runtime.execute.buffers import Arrays
 from lora_graph.runtime.execute.factors import Adapter
 from lora_graph.runtime.inputs import as_array, check_inputs

@@ -3,7 +3,8 @@
 import numpy as np
 
 from lora_graph.errors import InputError
-from lora_graph.runtime.engine.runner import Row, Runner, Step
+from lora_graph.runtime.engine.runner import Runner
+from lora_graph.runtime.engine.step import Row, Step
 from lora_graph.runtime.execute.factors import Adapter
 
 _LENGTH = 14

@@ -2,30 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lora_graph.manifest.graphs import Decoder
+from lora_graph.runtime.engine.step import Row
 from lora_graph.runtime.execute.buffers import Arrays
 
-if TYPE_CHECKING:
-    from lora_graph.runtime.engine.runner import Row
-
-RunRow = Callable[[int, "Row", Arrays], Arrays]  # takes the row's place in the step, and its extras
+RunRow = Callable[[int, Row, Arrays], Arrays]  # takes the row's place in the step, and its extras
 
 
-def runs_together(decoder: Decoder, rows: Sequence["Row"], widest: int | None = None) -> bool:
-    """Whether one run can take these rows. See `Decoder.chunks_together` and `Gpu.widest_step`."""
-    if decoder.chunks_together:
-        return True
-    width = max(len(row.tokens) for row in rows)
-    if widest and width > widest:
-        return False
-    return len(rows) == 1 or width == 1 or not any(row.past for row in rows)
-
-
-def run_in_pieces(run: RunRow, rows: Sequence["Row"], extra: Arrays, widest: int | None) -> Arrays:
+def run_in_pieces(run: RunRow, rows: Sequence[Row], extra: Arrays, widest: int | None) -> Arrays:
     results = [
         _run_row(run, index, row, {name: x[index, None] for name, x in extra.items()}, widest)
         for index, row in enumerate(rows)
@@ -33,7 +19,7 @@ def run_in_pieces(run: RunRow, rows: Sequence["Row"], extra: Arrays, widest: int
     return {name: _stacked([result[name] for result in results]) for name in results[0]}
 
 
-def _run_row(run: RunRow, index: int, row: "Row", extra: Arrays, widest: int | None) -> Arrays:
+def _run_row(run: RunRow, index: int, row: Row, extra: Arrays, widest: int | None) -> Arrays:
     wanted, width = np.array(row.wanted or [0]), widest or len(row.tokens)
     results, order = [], []
     for start in range(0, len(row.tokens), width):

@@ -1,7 +1,7 @@
 """Executes every step: for generation, for `run`, for the server and for verification."""
 
 from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -12,9 +12,10 @@ from lora_graph.manifest.bundle import rank_name
 from lora_graph.manifest.graphs import NEW_LENGTHS, PAST_LENGTHS, WANTED, Decoder, TensorSpec
 from lora_graph.runtime.cache.device_pool import DevicePool
 from lora_graph.runtime.cache.kinds import rewinds
-from lora_graph.runtime.cache.memory import Memory, Stack, stacked
+from lora_graph.runtime.cache.memory import Stack, stacked
 from lora_graph.runtime.cache.pool import Pool
-from lora_graph.runtime.engine.pieces import run_in_pieces, runs_together
+from lora_graph.runtime.engine.pieces import run_in_pieces
+from lora_graph.runtime.engine.step import Row, Step, runs_together
 from lora_graph.runtime.execute.buffers import Arrays
 from lora_graph.runtime.execute.factors import Adapter, Factors
 from lora_graph.runtime.execute.ranks import Ranks, Run
@@ -23,25 +24,6 @@ from lora_graph.runtime.execute.resident import DeviceFactors
 # Binding is felt only in small steps, and a run that can be repeated holds all its buffers.
 _REPEATED_TOKENS = 32
 _RUNS_PER_POOL = 32
-
-
-@dataclass
-class Row:
-    """One sequence's part in a step."""
-
-    past: int  # the tokens that its states already hold
-    tokens: list[int]
-    wanted: Sequence[int]  # the places among `tokens` whose outputs to compute
-    adapter: Adapter | None = None
-    memory: Memory | None = None  # of an encoder-decoder
-
-
-@dataclass
-class Step:
-    """Advances adjacent rows of a pool."""
-
-    rows: Sequence[Row]
-    first_row: int = 0
 
 
 class Runner:

@@ -14,9 +14,8 @@ from lora_graph.manifest.graphs import Decoder
 from lora_graph.runtime.cache.kinds import Footprint
 from lora_graph.runtime.engine.drafters import LONGEST_DRAFT, Draft
 from lora_graph.runtime.engine.drafters.costs import StepCosts
-from lora_graph.runtime.engine.pieces import runs_together
 from lora_graph.runtime.engine.request import Request
-from lora_graph.runtime.engine.runner import Row, Step
+from lora_graph.runtime.engine.step import Row, Step, runs_together
 
 # Prompts go in by this many tokens a turn, which bounds both memory and the others' wait.
 PREFILL_CHUNK = 256

@@ -7,7 +7,8 @@ import numpy as np
 
 from lora_graph.manifest import Manifest
 from lora_graph.runtime.cache.memory import Memory
-from lora_graph.runtime.engine.runner import Row, Runner, Step
+from lora_graph.runtime.engine.runner import Runner
+from lora_graph.runtime.engine.step import Row, Step
 
 _WIDTHS = (3, 1, 1, 1, 17, 17)
 # Of the logits' spread, at the median place: elsewhere a router may break a near tie otherwise.

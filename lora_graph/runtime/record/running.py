@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from lora_graph.runtime.cache.memory import Memory
-from lora_graph.runtime.engine.runner import Row, Runner, Step
+from lora_graph.runtime.engine.runner import Runner
+from lora_graph.runtime.engine.step import Row, Step
 from lora_graph.runtime.execute.buffers import Arrays
 from lora_graph.runtime.execute.factors import Adapter
 from lora_graph.runtime.inputs import check_inputs

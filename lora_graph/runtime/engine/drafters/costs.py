@@ -8,7 +8,8 @@ import numpy as np
 
 from lora_graph.manifest.bundle import Precision
 from lora_graph.runtime.engine.drafters import Draft
-from lora_graph.runtime.engine.runner import Row, Runner, Step
+from lora_graph.runtime.engine.runner import Runner
+from lora_graph.runtime.engine.step import Row, Step
 
 # What one more token adds to a step, as a share of reading the weights.
 _TOKEN_COST: dict[Precision, float] = {"fp32": 0.1, "fp16": 0.1, "int8": 0.12, "int4": 0.25}

@@ -6,8 +6,9 @@ import numpy as np
 
 from lora_graph.runtime.comm.local import Transport
 from lora_graph.runtime.engine.drafters import Draft
-from lora_graph.runtime.engine.runner import Row, Runner, Step
+from lora_graph.runtime.engine.runner import Runner
 from lora_graph.runtime.engine.scheduler import PREFILL_CHUNK
+from lora_graph.runtime.engine.step import Row, Step
 
 _PRIOR, _PRIOR_WEIGHT, _MEMORY = 0.9, 4.0, 0.95
 _RECOVERY = 0.03  # of trust in each step that runs no guess, so that a bad stretch is not final
