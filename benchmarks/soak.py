@@ -10,6 +10,7 @@ import json
 import random
 import signal
 import statistics
+import subprocess
 import sys
 import time
 import warnings
@@ -131,10 +132,20 @@ def classify(client, question, seed):
     return [entry["probs"] for entry in reply["data"]]
 
 
+def transcribed(client, question, seed):
+    command = ["espeak-ng", "--stdout", question.text]
+    file = "speech.wav", subprocess.run(command, check=True, capture_output=True).stdout
+    return client.audio.transcriptions.create(model=question.model, file=file, language="en").text
+
+
 def calls_for(manifest: Manifest) -> list[Call]:
     if manifest.task:
         own = {"embed": embed, "rerank": rerank, "classify": classify}[manifest.task.kind]
         return [own, own, own, tokenized]
+    if manifest.speech:
+        return [transcribed, tokenized]
+    if manifest.encoder_decoder:
+        return [completion, tokenized]
     tools = [tool_call] if manifest.text.chat_format.reply.calls else []
     others = [abandoned, sampled, scored, structured, response, tokenized, *tools]
     return [completion, chat, streamed_chat] * 2 + others
@@ -185,7 +196,9 @@ def soak(client: openai.OpenAI, server: psutil.Process, args: argparse.Namespace
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("bundle", type=Path, help="an encoder, or a decoder with a chat template")
+    parser.add_argument(
+        "bundle", type=Path, help="any that can be served; a decoder needs a chat template"
+    )
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--transport", choices=["local", "mpi"], default="local")
@@ -193,7 +206,8 @@ def main() -> int:
     warnings.filterwarnings("ignore", "deprecated")  # as the openai package marks /v1/completions
 
     # Without equal bits, a near tie could fall another way than in the solo run.
-    flags = ["--batch-invariant"] if Manifest.read(args.bundle).decoder else []
+    manifest = Manifest.read(args.bundle)
+    flags = ["--batch-invariant"] if manifest.decoder and not manifest.encoder_decoder else []
     with serving(args.bundle, *flags, *serve_flags, mpi=args.transport == "mpi") as (url, pid):
         client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
         return 0 if soak(client, psutil.Process(pid), args) else 1

@@ -85,10 +85,11 @@ def test_examples_give_the_frame_and_the_prompt_the_values():
 
     pairs = [("ab", "12"), ("cde", "345"), ("fg", "67"), ("hij", "890")]
     examples = Examples([(f"{x} is {y}.", ids(f"{{N={x};V={y}}}")) for x, y in pairs], tokenizer)
-    prompt = ids("wxyz is 2468.")
+    prompt, answer = ids("wxyz is 2468. Not 2 or 24 of them."), "{N=wxyz;V=2468}"
     drafter = examples.drafter(prompt)
-    for answer, rest in [("", "{N="), ("{N=w", "xyz;V="), ("{N=wxyz;V=2", "468}")]:
-        assert tokenizer.decode(drafter.draft(prompt + ids(answer), 15).tokens) == rest
+    for written in (0, 4, 11):
+        draft = drafter.draft(prompt + ids(answer[:written]), 15)
+        assert tokenizer.decode(draft.tokens) == answer[written:]
 
 
 def test_a_dearer_token_shortens_the_draft():
