@@ -84,7 +84,7 @@ def test_examples_give_the_frame_and_the_prompt_the_values():
         return tokenizer.encode(text, add_special_tokens=False)
 
     pairs = [("ab", "12"), ("cde", "345"), ("fg", "67"), ("hij", "890")]
-    examples = Examples([(f"{x} is {y}.", ids(f"{{N={x};V={y}}}")) for x, y in pairs], tokenizer)
+    examples = Examples([(f"{x} is {y}. ", ids(f"{{N={x};V={y}}}")) for x, y in pairs], tokenizer)
     prompt, answer = ids("wxyz is 2468. Not 2 or 24 of them."), "{N=wxyz;V=2468}"
     drafter = examples.drafter(prompt)
     for written in (0, 4, 11):
