@@ -1,9 +1,11 @@
 """Memory, mixed adapters, failures, and bundles that change on disk."""
 
+import gc
 import os
 import shutil
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -145,6 +147,15 @@ def test_a_loaded_model_stays_one_export_until_it_reloads_its_adapters(llama, tm
             model.reload_adapters()
         assert model.tokenizer.encode("Hi") == tiny.tokenizer().encode("Hi")
         assert model.generate([prompt], 8, adapter="pirate") == [new.tokens[-8:]]
+
+
+def test_a_reload_frees_the_adapters_that_it_replaces(llama):
+    with load(llama.bundle, threads=1) as model:
+        model.generate([[5]], 2, adapter="pirate")
+        replaced = weakref.ref(model.adapters["pirate"])
+        model.reload_adapters()
+        gc.collect()
+        assert replaced() is None
 
 
 def test_a_first_kept_adapter_can_come_and_go_under_a_loaded_model(llama, tmp_path):

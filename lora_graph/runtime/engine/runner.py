@@ -31,12 +31,12 @@ class Runner:
         self.manifest, self.transport, self._invariant = manifest, ranks.transport, batch_invariant
         self.states = [state for rank in ranks.held for state in manifest.states_of(rank)]
         self.steps = 0
-        by_row, device = manifest.slots_by_row, ranks.device
-        self._factors = DeviceFactors(by_row, device) if device else Factors(by_row)
         self.use(ranks)
 
     def use(self, ranks: Ranks) -> None:
-        self.ranks = ranks
+        """It lets go of all factors, since their adapters may have been replaced."""
+        self.ranks, by_row, device = ranks, self.manifest.slots_by_row, ranks.device
+        self._factors = DeviceFactors(by_row, device) if device else Factors(by_row)
         self._runs: WeakKeyDictionary[Pool, dict[Hashable, tuple[Arrays, Run]]]
         self._runs = WeakKeyDictionary()
 
