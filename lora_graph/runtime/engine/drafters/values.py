@@ -70,7 +70,7 @@ class Prompt:
         if not (text := value.lstrip()):
             return None
         known = (at for _, at in self._starts(field) if self.text.startswith(text, at))
-        if (at := next(known, None)) is None and (at := self._last(text)) < 0:
+        if (at := next(known, -1)) < 0 and (at := self._last(text)) < 0:
             return None
         return self.text[at + len(text) : at + len(text) + _LOOKAHEAD]
 
