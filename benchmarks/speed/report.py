@@ -136,7 +136,7 @@ def plot(rows, file=DOCS / "benchmarks.svg"):
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
     figure, axes = plt.subplots(figsize=(8.5, 0.26 * len(rows) + 1), layout="constrained")
     labels = [f"{row.work}, {row.model} {row.precision}" for row in rows]
-    colours = ["#2a7f62" if row.met else "#c0563b" for row in rows]
+    colours = ["#2a7f62" if row.reached else "#d9a441" if row.met else "#c0563b" for row in rows]
     axes.barh(labels, [row.ratio - 1 for row in rows], left=1, color=colours, height=0.6)
     for place, row in enumerate(rows):
         axes.annotate(
@@ -150,7 +150,8 @@ def plot(rows, file=DOCS / "benchmarks.svg"):
     axes.set_xticks([], minor=True)
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.set_xlabel(
-        "Speed-up over the faster peer. A tick marks the target. Red is a miss, or a loss."
+        "Speed-up over the faster peer. A tick marks the target.\n"
+        "Red is a miss or a loss, and amber one at the bare kernels' limit."
     )
     figure.savefig(
         file, metadata={"Date": None, "Creator": None} if file.suffix == ".svg" else None
