@@ -21,7 +21,9 @@ class Stack:
     members: tuple[int, ...]
     arrays: dict[str, Any]  # on the host, or on a GPU
     # The runs that are bound to `arrays`, by pool. They are here so as to be freed with them.
-    runs: WeakKeyDictionary[Any, dict[Hashable, Any]] = field(default_factory=WeakKeyDictionary)
+    runs: WeakKeyDictionary[Any, dict[tuple[Hashable, ...], Any]] = field(
+        default_factory=WeakKeyDictionary
+    )
 
 
 class Memory:

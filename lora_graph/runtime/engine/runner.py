@@ -17,7 +17,7 @@ from lora_graph.runtime.cache.pool import Pool
 from lora_graph.runtime.engine.pieces import run_in_pieces
 from lora_graph.runtime.engine.step import Row, Step, runs_together
 from lora_graph.runtime.execute.buffers import Arrays
-from lora_graph.runtime.execute.factors import Adapter, Factors
+from lora_graph.runtime.execute.factors import RESIDENT, Adapter, Factors
 from lora_graph.runtime.execute.ranks import Ranks, Run
 from lora_graph.runtime.execute.resident import DeviceFactors
 
@@ -37,7 +37,7 @@ class Runner:
         """It lets go of all factors, since their adapters may have been replaced."""
         self.ranks, by_row, device = ranks, self.manifest.slots_by_row, ranks.device
         self._factors = DeviceFactors(by_row, device) if device else Factors(by_row)
-        self._runs: WeakKeyDictionary[Pool, dict[Hashable, tuple[Arrays, Run]]]
+        self._runs: WeakKeyDictionary[Pool, dict[tuple[Hashable, ...], tuple[Arrays, Run]]]
         self._runs = WeakKeyDictionary()
 
     @property
@@ -113,7 +113,8 @@ class Runner:
             )
             if repeatable:
                 runs[key] = feeds, run
-                if len(runs) > _RUNS_PER_POOL:
+                # A run holds its factors too.
+                while len(runs) > _RUNS_PER_POOL or len({x[2] for x in runs}) > RESIDENT:
                     del runs[next(iter(runs))]
         pool.commit(step.first_row, count)
         self.steps += 1
