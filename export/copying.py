@@ -33,7 +33,7 @@ def copy_without(
         stale |= {record_file(manifest, name), manifest.kept_adapters.pop(name).file}
     graphs = [*manifest.graph_files(staged=True), *manifest.graph_files(staged=False)]
     for graph in () if manifest.kept_adapters else graphs:
-        if graph and graph.kept_file:
+        if graph.kept_file:
             stale.add(graph.kept_file)
             graph.kept_file = None
     files = [Path(name) for name in manifest.files]

@@ -39,7 +39,7 @@ stack (TYPE[] first, TYPE[] second) => (TYPE[] both) {
 def device_graphs(manifest: Manifest) -> dict[str, onnx.ModelProto]:
     """By their files' names."""
     texts = {BEST_FILE: _BEST}
-    for dtype in {state.dtype for shard in manifest.shards for state in shard.every_state}:
+    for dtype in manifest.state_dtypes:
         name = onnx.TensorProto.DataType.Name(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
         texts[cut_file(dtype)] = _CUT.replace("TYPE", name.lower())
         texts[stack_file(dtype)] = _STACK.replace("TYPE", name.lower())

@@ -6,8 +6,6 @@ Both stay in a rank's one model, over one weights file. An entry point is the pa
 which its outputs need.
 """
 
-from collections.abc import Iterable
-
 import onnx_ir as ir
 import torch
 from torch import fx
@@ -15,7 +13,7 @@ from torch import fx
 from lora_graph.errors import InputError
 from lora_graph.graph import meta
 from lora_graph.graph.builder import Builder
-from lora_graph.graph.program import args, calls, facts, inputs, outputs, shape_of, tidy
+from lora_graph.graph.program import ancestors, args, calls, facts, inputs, outputs, shape_of, tidy
 from lora_graph.manifest.bundle import Rank
 from lora_graph.manifest.graphs import Entry
 from lora_graph.passes.state.cross_attention import remember
@@ -36,15 +34,19 @@ def detach_encoder(program: fx.GraphModule) -> None:
         node.replace_all_uses_with(past)
     program.graph.output_node().args = ((*results, *written),)
 
-    encoder = _needed(written)
+    encoder = ancestors(written)
     for size in calls(program, aten.sym_size.int):  # Each side counts the rows of its own input.
         counted, axis = args(size)
         if shape_of(counted)[axis] == shape_of(ids)[0]:
             for user in list(size.users):
                 own = source if user in encoder else ids
                 user.replace_input_with(size, Builder(user).call(aten.sym_size.int, own, 0))
-    encoder = _needed(written)
-    if not (decoder and decoder.cached and written) or ids in encoder or source in _needed(results):
+    encoder = ancestors(written)
+    if (
+        not (decoder and decoder.cached and written)
+        or ids in encoder
+        or source in ancestors(results)
+    ):
         raise InputError(
             "This model's decoder reads its encoder, or its own earlier tokens, by more than plain "
             "attention, so no cache can hold them. Pass its encoder alone to lora_graph.compile."
@@ -69,12 +71,3 @@ def keep_only(model: ir.Model, entry: Entry, shard: Rank) -> None:
         graph.inputs.remove(value)
     for value in [x for x in graph.initializers.values() if not x.uses()]:
         del graph.initializers[str(value.name)]
-
-
-def _needed(results: Iterable[fx.Node]) -> set[fx.Node]:
-    pending, seen = list(results), set()
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            pending += node.all_input_nodes
-    return seen

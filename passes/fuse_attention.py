@@ -12,7 +12,7 @@ from torch import fx
 
 from lora_graph.graph import meta, ops
 from lora_graph.graph.builder import Builder
-from lora_graph.graph.program import args, calls, rank_programs, shape_of, tidy, unpack
+from lora_graph.graph.program import ancestors, args, calls, rank_programs, shape_of, tidy, unpack
 from lora_graph.passes.declining import declined
 
 aten = torch.ops.aten
@@ -61,14 +61,8 @@ def _take_in_rotary(node: fx.Node, positions: fx.Node, tables: dict[fx.Node, fx.
 
 def _follows_from(node: fx.Node, positions: fx.Node) -> bool:
     """Whether tokens at one position are sure to have one value of `node`."""
-    seen, pending = {positions}, [node]
-    while pending:
-        if (x := pending.pop()).op == "placeholder":
-            return False
-        if x not in seen and x.target is not aten.sym_size.int:
-            seen.add(x)
-            pending += x.all_input_nodes
-    return True
+    sources = ancestors([node], until=lambda x: x is positions or x.target is aten.sym_size.int)
+    return not any(x.op == "placeholder" for x in sources)
 
 
 def _take_packed(node: fx.Node) -> None:

@@ -14,6 +14,7 @@ from lora_graph.graph import meta, ops
 from lora_graph.graph.builder import Builder
 from lora_graph.graph.constants import as_recipe
 from lora_graph.graph.program import (
+    ancestors,
     args,
     calls,
     facts,
@@ -50,10 +51,10 @@ def quantise(program: fx.GraphModule) -> fx.GraphModule:
         users = [node for node in calls(part, *_MATRICES) if _has_matrix(node)]
         if facts(part).precision == "fp16":
             rounded: Rounded = {node: Half(as_recipe(_matrix(node))) for node in users}
-        elif facts(part).target == "gpu":
-            rounded = _integers_for_gpu(part, users)
         else:
-            rounded = _integers(part, rank, users)
+            on_gpu = facts(part).target == "gpu"
+            rounded = _integers_for_gpu(part, users) if on_gpu else _integers(part, rank, users)
+            rounded = {node: x for node, x in rounded.items() if min(x.shape[-2:]) >= _NARROWEST}
         for node, recipe in rounded.items():
             if node not in routers:
                 weight = _matrix(node)
@@ -75,7 +76,7 @@ def _integers(program: fx.GraphModule, rank: int, users: list[fx.Node]) -> Round
             for node, gain in tables.items():
                 if anonymous(exact[node]) == anonymous(exact[head]):
                     rounded[node] = TwoStep(exact[node], gain, _group(exact[node]))
-    return {node: one for node, one in rounded.items() if min(one.shape[-2:]) >= _NARROWEST}
+    return rounded
 
 
 def _integers_for_gpu(program: fx.GraphModule, users: list[fx.Node]) -> Rounded:
@@ -86,7 +87,6 @@ def _integers_for_gpu(program: fx.GraphModule, users: list[fx.Node]) -> Rounded:
     return {
         node: GroupedInt8(recipe) if node in finer else Int4(recipe, GPU_GROUP)
         for node, recipe in exact.items()
-        if min(recipe.shape[-2:]) >= _NARROWEST
     }
 
 
@@ -160,10 +160,5 @@ def _gain(x: fx.Node) -> Recipe | None:
 
 def _products_before(nodes: Iterable[fx.Node]) -> set[fx.Node]:
     """The nearest products that `nodes` are computed from."""
-    pending, seen = list(nodes), set()
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            if node.target not in _MATRICES:
-                pending += node.all_input_nodes
+    seen = ancestors(nodes, until=lambda node: node.target in _MATRICES)
     return {node for node in seen if node.target in _MATRICES}

@@ -6,6 +6,9 @@ import json
 import random
 from collections.abc import Sequence
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EXAMPLES = 200  # the training set
+
 Chat = list[dict[str, str]]
 
 

@@ -11,7 +11,7 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from data import TASKS, chats
+from data import EXAMPLES, MODEL, TASKS, chats
 from huggingface_hub import snapshot_download
 
 sys.path.append(str(Path(__file__).parents[1] / "speed"))
@@ -21,9 +21,6 @@ from processes import Worker, measure
 from report import Row, record, write_page
 
 from lora_graph.runtime import load
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-EXAMPLES = 200  # the training set
 
 
 def prepare(task: str, work: Path) -> Path:

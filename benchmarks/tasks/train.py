@@ -6,10 +6,9 @@ from pathlib import Path
 import peft
 import torch
 import transformers
-from data import chats
+from data import EXAMPLES, MODEL, chats
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-EXAMPLES, BATCH = 200, 2
+BATCH = 2
 
 
 def train(task: str, folder: Path) -> None:

@@ -118,7 +118,6 @@ def expert_linear(node: fx.Node, emit: Emitter) -> str:
 
         if isinstance(recipe, Integers):
             # All rows are made ready at once: an idle expert then costs a step only one node.
-            rows = emit.op("Mul", rows, emit.op("Gather", emit.weight(weight)[-1], owners))
             inputs = map(shares, integers.operands(emit, rows, [owners], recipe))
             products = [
                 integers.multiply(emit, share, recipe, *emit.weight(weight, expert)[:2])
@@ -137,7 +136,7 @@ def expert_linear(node: fx.Node, emit: Emitter) -> str:
 def sorted_by_expert(node: fx.Node, emit: Emitter, multiply: Callable[[str, str, str], str]) -> str:
     """Sort the rows by expert, so that each expert multiplies only its own, which may be none.
 
-    `multiply` takes the sorted rows, each one's expert, and each expert's count.
+    `multiply` takes the sorted and balanced rows, each one's expert, and each expert's count.
     """
     x, weight, chosen = args(node)
     (experts, out, features), picks = shape_of(weight), shape_of(chosen)[1]
@@ -147,6 +146,8 @@ def sorted_by_expert(node: fx.Node, emit: Emitter, multiply: Callable[[str, str,
     if shape_of(x)[1] != picks:
         order = emit.op("Div", order, np.int64(picks))
     rows = emit.op("Gather", emit.op("Reshape", x, ints(-1, features)), order)
+    if isinstance(recipe_of(weight), Integers):
+        rows = emit.op("Mul", rows, emit.op("Gather", emit.weight(weight)[-1], owners))
     unsorted = emit.op("Gather", multiply(rows, owners, counts), inverse)
     return emit.op("Reshape", unsorted, ints(-1, picks, out))
 

@@ -5,7 +5,7 @@
 positional, defaults included, except those that its schema makes keyword-only.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -118,6 +118,18 @@ def calls(program: fx.GraphModule, *targets: Any) -> list[fx.Node]:
     """The nodes that call any of `targets`, in order."""
     wanted = set(map(op_of, targets))
     return [node for node in program.graph.nodes if node.target in wanted]
+
+
+def ancestors(
+    nodes: Iterable[fx.Node], until: Callable[[fx.Node], bool] = lambda node: False
+) -> set[fx.Node]:
+    """`nodes` and all that they are computed from, but nothing before a node that is `until`."""
+    pending, seen = list(nodes), set()
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += () if until(node) else node.all_input_nodes
+    return seen
 
 
 def unpack(node: Any) -> tuple[Any, ...]:

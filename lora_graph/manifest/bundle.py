@@ -140,6 +140,10 @@ class Manifest(Entry):
         return list(heapq.merge(*lists, key=lambda x: (len(x.output), x.output)))
 
     @property
+    def state_dtypes(self) -> set[str]:
+        return {state.dtype for shard in self.shards for state in shard.every_state}
+
+    @property
     def speech(self) -> Speech | None:
         return self.encoder_decoder.speech if self.encoder_decoder else None
 

@@ -121,8 +121,6 @@ def expert_linear(node: fx.Node, emit: Emitter) -> str:
                 results = [emit.op("Concat", *run, axis=0) for run in runs]
             return results[0]
 
-        if isinstance(recipe, Integers):
-            rows = emit.op("Mul", rows, emit.op("Gather", emit.weight(weight)[-1], owners))
         if isinstance(recipe, Half | Integers):
             return in_halves(emit, rows, multiply, bounded=False)
         return multiply(rows)

@@ -47,7 +47,7 @@ class Footprint:
     @classmethod
     def of(cls, manifest: Manifest) -> "Footprint":
         row = token = source = 0
-        for state in (x for shard in manifest.shards for x in (*shard.states, *shard.written_once)):
+        for state in (x for shard in manifest.shards for x in shard.every_state):
             kind = KINDS[state.kind]
             size = math.prod(kind.shape(state, 1, 1)) * np.dtype(state.dtype).itemsize
             if kind.grows:

@@ -12,7 +12,7 @@ from lora_graph.manifest.bundle import rank_name
 from lora_graph.manifest.graphs import NEW_LENGTHS, PAST_LENGTHS, WANTED, Decoder, TensorSpec
 from lora_graph.runtime.cache.device_pool import DevicePool
 from lora_graph.runtime.cache.kinds import rewinds
-from lora_graph.runtime.cache.memory import Stack, stacked
+from lora_graph.runtime.cache.memory import Memory, Stack, stacked
 from lora_graph.runtime.cache.pool import Pool
 from lora_graph.runtime.engine.pieces import run_in_pieces
 from lora_graph.runtime.engine.step import Row, Step, runs_together
@@ -122,10 +122,21 @@ class Runner:
 
     def logits(self, tokens: list[int], prefill: int, adapter: Adapter | None) -> np.ndarray:
         """[tokens, vocab] as generation computes them: `prefill` at once, then one at a time."""
+        ends = range(min(max(prefill, 1), len(tokens)), len(tokens) + 1)
+        return self.logits_in_steps(tokens, ends, adapter)
+
+    def logits_in_steps(
+        self,
+        tokens: list[int],
+        ends: Sequence[int],
+        adapter: Adapter | None = None,
+        memory: Memory | None = None,
+    ) -> np.ndarray:
+        """The same, in steps that stop at each of `ends`."""
         decoder, pool, rows, start = self.decoder, self.new_pool(1, len(tokens) + 1), [], 0
-        for end in range(min(max(prefill, 1), len(tokens)), len(tokens) + 1):
+        for end in ends:
             past = start if decoder.cached and start > decoder.refill_point(end) else 0
-            row = Row(past, tokens[past:end], range(start - past, end - past), adapter)
+            row = Row(past, tokens[past:end], range(start - past, end - past), adapter, memory)
             logits = self.run(pool, Step([row]), (decoder.logits,))[decoder.logits]
             rows.append(logits[0, : end - start].copy())
             start = end

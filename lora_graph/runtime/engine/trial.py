@@ -8,7 +8,6 @@ import numpy as np
 from lora_graph.manifest import Manifest
 from lora_graph.runtime.cache.memory import Memory
 from lora_graph.runtime.engine.runner import Runner
-from lora_graph.runtime.engine.step import Row, Step
 
 _WIDTHS = (3, 1, 1, 1, 17, 17)
 # Of the logits' spread, at the median place: elsewhere a router may break a near tie otherwise.
@@ -22,7 +21,11 @@ def steps_agree(runner: Runner) -> bool:
         return True
     ends = sorted({min(end, decoder.reach(0)) for end in np.cumsum(_WIDTHS).tolist()})
     tokens = np.random.default_rng(0).integers(manifest.inputs[0].bound or 2, size=ends[-1])
-    whole, stepped = (_logits(runner, tokens.tolist(), x) for x in (ends[-1:], ends))
+    memory = _any_memory(manifest)
+    whole, stepped = (
+        runner.logits_in_steps(tokens.tolist(), x, memory=memory).astype(np.float32)
+        for x in (ends[-1:], ends)
+    )
     banned = (whole < -1e30).all(0)
     whole, stepped = whole[:, ~banned], stepped[:, ~banned]
     with np.errstate(all="ignore"):
@@ -39,12 +42,3 @@ def _any_memory(manifest: Manifest) -> Memory | None:
     spec = entry.inputs[0]
     shape = [entry.min_sizes.get(x, 2) if isinstance(x, str) else x for x in spec.shape[1:]]
     return Memory(np.ones(shape, spec.dtype))
-
-
-def _logits(runner: Runner, tokens: list[int], ends: list[int]) -> np.ndarray:
-    memory = _any_memory(runner.manifest)
-    pool, name, logits = runner.new_pool(1, len(tokens) + 1), runner.decoder.logits, []
-    for start, end in zip([0, *ends], ends, strict=False):
-        step = Step([Row(start, tokens[start:end], range(end - start), memory=memory)])
-        logits.append(runner.run(pool, step, (name,))[name][0, : end - start].astype(np.float32))
-    return np.concatenate(logits)

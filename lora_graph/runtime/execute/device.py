@@ -46,9 +46,7 @@ class Device:
     def __init__(self, bundle: Bundle, gpu: Gpu, threads: int | None) -> None:
         self.gpu = gpu
         files = [BEST_FILE]
-        for dtype in {
-            state.dtype for shard in bundle.manifest.shards for state in shard.every_state
-        }:
+        for dtype in bundle.manifest.state_dtypes:
             files += cut_file(dtype), stack_file(dtype)
         self._graphs = {file: open_session(bundle.path / file, threads, gpu) for file in files}
         self._zero: Callable[[int, str], DeviceArray] = cache(

@@ -37,21 +37,15 @@ def first_difference(
     """A sentence."""
     probe = replace(probe, first=0)
     modules = module_outputs(eager, probe)
-    with twin_of(bundle, True, floats, _judged_widths(modules)) as twin:
+    widths = {x.width for x in modules if x.is_block} or {x.width for x in modules}
+    with twin_of(bundle, True, floats, widths) as twin:
         ours = _tapped_values(twin, Form(twin.bundle, staged=True), probe, adapter)
-    return _name_difference(bundle.manifest, modules, ours, limit)
-
-
-def _judged_widths(modules: Sequence[ModuleOutput]) -> set[int]:
-    """Those of the values that go from block to block."""
-    return {x.width for x in modules if x.is_block} or {x.width for x in modules}
+    return _name_difference(bundle.manifest, [x for x in modules if x.width in widths], ours, limit)
 
 
 def _name_difference(
     manifest: Manifest, modules: Sequence[ModuleOutput], ours: Sketches, limit: float
 ) -> str:
-    widths = _judged_widths(modules)
-
     def agrees(module: ModuleOutput) -> bool:
         # A module's own values are the likeliest, so they are tried first.
         own = ours.get((module.path, module.width), [])
@@ -62,7 +56,7 @@ def _name_difference(
     whole = {collective.module for collective in manifest.every_collective}
     if manifest.ranks == 1:
         whole = {x.path for x in modules if (x.path, x.width) in ours}
-    judged = [x for x in modules if x.width in widths and (x.is_block or x.path in whole)]
+    judged = [x for x in modules if x.is_block or x.path in whole]
     agreed = ""
     # A decoder's first layers agree whatever its encoder does, so that is searched first.
     for _, group in groupby(judged, lambda module: module.in_encoder):
