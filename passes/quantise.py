@@ -5,6 +5,7 @@ with `Quantised` recipes; every other weight, and every value between ops, stays
 """
 
 import operator
+from collections import defaultdict
 from collections.abc import Iterable
 
 import torch
@@ -64,7 +65,8 @@ def quantise(program: fx.GraphModule) -> fx.GraphModule:
 
 def _integers(program: fx.GraphModule, rank: int, users: list[fx.Node]) -> Rounded:
     exact = {node: as_recipe(_matrix(node)) for node in users}
-    rounded: Rounded = {node: Int8(recipe) for node, recipe in exact.items()}
+    gains = _gains(exact)
+    rounded: Rounded = {node: Int8(recipe, gains[node]) for node, recipe in exact.items()}
     tables = _tables(program, users)
     rounded |= {node: Table(exact[node], gain) for node, gain in tables.items()}
     if facts(program).precision == "int4":
@@ -145,6 +147,16 @@ def _tables(program: fx.GraphModule, users: list[fx.Node]) -> dict[fx.Node, Reci
     if facts(program).decoder and users and (head := users[-1]).target is aten.linear.default:
         gains[values[head]] = _gain(args(head)[0])
     return {node: gains[value] for node, value in values.items() if value in gains}
+
+
+def _gains(exact: dict[fx.Node, Recipe]) -> dict[fx.Node, Recipe | None]:
+    """The gain before each product. A matrix that follows several has none, and is stored once."""
+    found: dict[Recipe, set[Recipe | None]] = defaultdict(set)
+    for node, matrix in exact.items():
+        is_product = node.target is aten.linear.default
+        found[anonymous(matrix)].add(_gain(args(node)[0]) if is_product else None)
+    agreed = {matrix: gains.pop() for matrix, gains in found.items() if len(gains) == 1}
+    return {node: agreed.get(anonymous(matrix)) for node, matrix in exact.items()}
 
 
 def _gain(x: fx.Node) -> Recipe | None:

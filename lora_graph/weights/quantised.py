@@ -4,7 +4,7 @@ The integer forms store W / balance, and the graph multiplies the inputs by `bal
 A trained model meets its largest activations with its smallest columns, whose rounding would
 otherwise cause most of the error.
 
-Bundles name these classes and their fields, so what one stores must never change.
+Bundles name these classes and their fields, so what their stored parts mean must never change.
 """
 
 import math
@@ -25,6 +25,7 @@ from lora_graph.weights.storage import Part, decode, encode, parts
 _STRIPE_ROWS = 64
 _LEAST_BALANCE = 1 / 16
 _ROTATION = 64  # a larger one costs more at each step, and gains next to nothing
+_EVEN_COLUMNS = 0.75  # of the odd ones' size; see `Int8.balance`
 _GAUSSIAN_STEP = 0.335  # in standard deviations: the best for 16 even levels
 _TINY = 1e-30  # a row of zeros gets this scale
 
@@ -73,19 +74,19 @@ class Integers(Quantised):
         )
 
     def restore(self, codes: Tensor, scales: Tensor, balance: Tensor) -> Tensor:
-        values = self.unpack(codes, scales).flatten(-2)[..., : self.shape[-1]]
-        return values * balance.unsqueeze(-2)
+        values = rotate(self.unpack(codes, scales).flatten(-2), self.rotation)
+        return values[..., : self.shape[-1]].mul_(balance.unsqueeze(-2))
 
     def layout(self) -> tuple[Part, ...]:
         """Of the parts that have rows: first the codes and the scales."""
         raise NotImplementedError
 
     def pack(self, grouped: Tensor) -> tuple[Tensor, ...]:
-        """Those parts of [..., rows, groups, group], which it may overwrite."""
+        """Those parts of the rotated [..., rows, groups, group], which it may overwrite."""
         raise NotImplementedError
 
     def unpack(self, codes: Tensor, scales: Tensor) -> Tensor:
-        """Back to [..., rows, groups, group]."""
+        """Back to [..., rows, groups, group], in new memory."""
         raise NotImplementedError
 
 
@@ -93,9 +94,20 @@ class Integers(Quantised):
 class Int8(Integers):
     """One scale a row. Once rotated, the inputs too can be rounded to 8 bits."""
 
+    gain: Recipe | None = None  # of the norm that gives the inputs, which shows the large ones
+
     @property
     def group(self) -> int:
         return self.rotation
+
+    def balance(self) -> Tensor:
+        """The sums that limit `pack`'s scale come from even columns alone, so those give way."""
+        balance = self._by_sizes()
+        balance[..., ::2] /= _EVEN_COLUMNS
+        return balance
+
+    def _by_sizes(self) -> Tensor:
+        return super().balance() * _gain_balance(self.gain, self.shape[-1]).sqrt()
 
     def layout(self) -> tuple[Part, ...]:
         rows = self.shape[:-1]
@@ -103,7 +115,7 @@ class Int8(Integers):
         return codes, Part(".scales", torch.float32, rows)
 
     def pack(self, grouped: Tensor) -> tuple[Tensor, ...]:
-        rotated = (grouped @ hadamard(self.group)).flatten(-2)
+        rotated = grouped.flatten(-2)
         # Without VNNI, x86 adds each two neighbouring products in 16 bits, and saturates in
         # silence. Inputs reach 255, so each two neighbouring codes may sum to 128 at most.
         pairs = rotated[..., ::2] + rotated[..., 1::2]
@@ -112,17 +124,15 @@ class Int8(Integers):
         return rotated.div_(scales.unsqueeze(-1)).round_().to(torch.int8), scales
 
     def unpack(self, codes: Tensor, scales: Tensor) -> Tensor:
-        return (codes * scales.unsqueeze(-1)).unflatten(-1, (-1, self.group)) @ hadamard(self.group)
+        return codes.float().mul_(scales.unsqueeze(-1)).unflatten(-1, (-1, self.group))
 
 
 @dataclass(frozen=True)
 class Table(Int8):
     """An embedding or a head, whose large inputs show in the last norm's gain, not its columns."""
 
-    gain: Recipe | None
-
-    def balance(self) -> Tensor:
-        return remembered(_gain_balance, self.gain, self.shape[-1])
+    def _by_sizes(self) -> Tensor:
+        return _gain_balance(self.gain, self.shape[-1])
 
 
 @dataclass(frozen=True)
@@ -155,19 +165,22 @@ class Int4(Integers):
         # sign.
         high, low = grouped.amax(-1), grouped.amin(-1)
         largest = torch.where(high > -low, high.clamp(min=_TINY), low.clamp(max=-_TINY))
-        scales = self._steps(grouped, largest)
+        lengths = torch.linalg.vector_norm(grouped, dim=-1)
+        scales = self._steps(lengths, largest)
         exact = grouped.div_(scales.unsqueeze(-1))
         codes = exact.round().clamp_(-8, 7)
         # Then rescale each group so that it keeps its length along the true values.
-        scales *= torch.linalg.vector_norm(exact, dim=-1).square_()
+        scales *= lengths.div_(scales).square_()
         scales /= exact.mul_(codes).sum(-1).clamp_(min=1)
         pairs = codes.to(torch.int8).add_(8).view(torch.int16)
         return (pairs | pairs >> 4).to(torch.uint8), scales
 
     def unpack(self, codes: Tensor, scales: Tensor) -> Tensor:
-        return (torch.stack([codes & 15, codes >> 4], -1).flatten(-2) - 8.0) * scales.unsqueeze(-1)
+        pairs = codes.to(torch.int16)
+        pairs = (pairs | pairs << 4).bitwise_and_(0x0F0F)
+        return pairs.view(torch.int8).sub_(8).float().mul_(scales.unsqueeze(-1))
 
-    def _steps(self, grouped: Tensor, largest: Tensor) -> Tensor:
+    def _steps(self, lengths: Tensor, largest: Tensor) -> Tensor:
         """Clipping the largest value slightly buys the rest a finer step."""
         return largest / -8.3
 
@@ -187,21 +200,12 @@ class RotatedInt4(Int4):
         sizes = super().balance()
         return sizes * sizes.clamp(min=1 / 4)
 
-    def pack(self, grouped: Tensor) -> tuple[Tensor, ...]:
-        return super().pack(self._rotate(grouped))
-
-    def unpack(self, codes: Tensor, scales: Tensor) -> Tensor:
-        return self._rotate(super().unpack(codes, scales))
-
-    def _rotate(self, grouped: Tensor) -> Tensor:
-        return (grouped.unflatten(-1, (-1, self.rotation)) @ hadamard(self.rotation)).flatten(-2)
-
-    def _steps(self, grouped: Tensor, largest: Tensor) -> Tensor:
+    def _steps(self, lengths: Tensor, largest: Tensor) -> Tensor:
         """Between what suits a Gaussian and what suits the largest value. A search gains little."""
         counts = (self.rotated_width - self.group * torch.arange(self.groups)).clamp_(
             max=self.group
         )
-        spread = torch.linalg.vector_norm(grouped, dim=-1).div_(counts.sqrt())
+        spread = lengths / counts.sqrt()
         return spread.copysign_(largest).mul_(-0.4 * _GAUSSIAN_STEP).add_(largest, alpha=-0.6 / 9)
 
 
@@ -212,14 +216,17 @@ class RoughTable(RotatedInt4):
     gain: Recipe | None = None
 
     def balance(self) -> Tensor:
-        return remembered(_gain_balance, self.gain, self.shape[-1])
+        return _gain_balance(self.gain, self.shape[-1])
 
 
 @dataclass(frozen=True)
 class TwoStep(Table):
     """A table with a copy in four bits, by which a head finds the rows that are worth reading."""
 
-    rough_group: int
+    rough_group: int = 256
+
+    def balance(self) -> Tensor:
+        return self.rough.balance()
 
     @property
     def rough(self) -> RoughTable:
@@ -230,7 +237,7 @@ class TwoStep(Table):
         return *super().layout(), *rough
 
     def pack(self, grouped: Tensor) -> tuple[Tensor, ...]:
-        regrouped = _in_groups(grouped.flatten(-2), self.rough_group)
+        regrouped = _in_groups(grouped.flatten(-2).clone(), self.rough_group)
         return *super().pack(grouped), *self.rough.pack(regrouped)
 
 
@@ -241,6 +248,24 @@ def hadamard(size: int) -> Tensor:
     while len(signs) < size:
         signs = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), signs)
     return signs / math.sqrt(size)
+
+
+def rotate(values: Tensor, size: int) -> Tensor:
+    """Each run of `size` values times `hadamard(size)`.
+
+    Rotating its halves, and then taking their sum and difference, is half the arithmetic.
+    """
+    if size == 1:
+        return values
+    halves = (values.reshape(-1, size // 2) @ _half_hadamard(size)).view(-1, 2, size // 2)
+    first, second = halves.unbind(1)
+    torch.add(first.add_(second), second, alpha=-2, out=second)
+    return halves.view(values.shape)
+
+
+@cache
+def _half_hadamard(size: int) -> Tensor:
+    return hadamard(size)[: size // 2, : size // 2].contiguous()
 
 
 @parts.register
@@ -268,9 +293,9 @@ def _integer_parts(recipe: Integers) -> tuple[Part, ...]:
 
 @encode.register
 def _encode_integers(recipe: Integers, block: Block) -> tuple[Tensor, ...]:
-    balance = recipe.balance()
+    balance = remembered(type(recipe).balance, recipe)
     values = read_block(recipe.source, block) / balance[block[:-2]].unsqueeze(-2)
-    codes, scales, *others = recipe.pack(_in_groups(values, recipe.group))
+    codes, scales, *others = recipe.pack(rotate(_in_groups(values, recipe.group), recipe.rotation))
     _require_finite(recipe, scales)
     return codes, scales, *others, once(balance, block)
 
@@ -300,7 +325,8 @@ def stored_rows(part: Recipe, start: Block) -> Tensor:
 @read_block.register
 def _read_integers(recipe: Integers, block: Block) -> Tensor:
     codes, scales, *_ = encode(recipe, (*block[:-1], slice(0, recipe.shape[-1])))
-    return recipe.restore(codes, scales, recipe.balance()[block[:-2]])[..., block[-1]]
+    balance = remembered(type(recipe).balance, recipe)
+    return recipe.restore(codes, scales, balance[block[:-2]])[..., block[-1]]
 
 
 def _all_rows(recipe: Recipe) -> Recipe:

@@ -10,7 +10,7 @@ from lora_graph import InputError
 from lora_graph.models.opening import open_source
 from lora_graph.runtime import load
 from lora_graph.weights import read as reading
-from lora_graph.weights.quantised import Half, Int4, Int8, RotatedInt4, hadamard
+from lora_graph.weights.quantised import Half, Int4, Int8, RotatedInt4, hadamard, rotate
 from lora_graph.weights.read import read, whole
 from lora_graph.weights.recipes import Parameter, Stored, Values
 from lora_graph.weights.serial import Parameters
@@ -181,3 +181,36 @@ def test_an_input_may_have_any_number_of_axes_and_a_row_of_zeros(precision, shap
     lora_graph.compile(layer, (x,), ranks=1, precision=precision, out=tmp_path / "b", verify=False)
     actual = run(tmp_path / "b", input=x)
     assert error(actual, layer(x).detach()) < 2 * ROUNDING[SCHEMES[precision]]
+
+
+@pytest.mark.parametrize("size", [1, 2, 16, 64])
+def test_weights_are_rotated_by_the_matrix_that_the_graph_holds(size):
+    values = torch.randn(3, 5, 128, generator=torch.manual_seed(0))
+    expected = (values.view(-1, size) @ hadamard(size)).view_as(values)
+    torch.testing.assert_close(rotate(values, size), expected)
+
+
+def test_int8_leaves_little_of_its_range_unused_for_the_sake_of_pairs():
+    values = torch.randn(256, 576, generator=torch.manual_seed(0))
+    codes = encode(Int8(Values(values)), whole(values.shape))[0].int()
+    assert (codes[:, ::2] + codes[:, 1::2]).abs().max() <= 128
+    # With even and odd columns alike, the sums of pairs would leave a row's largest at about 96.
+    assert codes.abs().amax(-1).float().mean() > 106
+
+
+def test_int8_rounds_a_column_more_finely_if_its_gain_is_large():
+    values, gain = torch.randn(256, 64, generator=torch.manual_seed(0)), torch.ones(64)
+    gain[5] = 16
+    plain, knowing = (read(Int8(Values(values), x)) for x in (None, Values(gain)))
+    assert error(knowing[:, 5], values[:, 5]) < 0.4 * error(plain[:, 5], values[:, 5])
+
+
+def test_a_matrix_that_follows_two_norms_is_stored_once(tmp_path):
+    torch.manual_seed(0)
+    shared = nn.Linear(64, 64, bias=False)
+    model = nn.Sequential(nn.RMSNorm(64), shared, nn.RMSNorm(64), shared)
+    model[2].weight.data.uniform_(0.5, 4)
+    manifest = lora_graph.compile(
+        model, (torch.randn(2, 64),), ranks=1, precision="int8", out=tmp_path / "b"
+    )
+    assert sum(x.name.endswith(".codes") for x in manifest.shards[0].weights) == 1

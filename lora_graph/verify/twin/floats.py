@@ -16,7 +16,7 @@ from onnx import helper
 
 from lora_graph.verify.reference.rounded import RoundedWeight
 from lora_graph.verify.twin.edit import Edit
-from lora_graph.weights.quantised import Integers, hadamard
+from lora_graph.weights.quantised import Integers, rotate
 from lora_graph.weights.read import Block, blocks, read_block, sharing, whole
 from lora_graph.weights.recipes import Stored
 from lora_graph.weights.storage import ALIGNMENT
@@ -59,7 +59,7 @@ def _unrounded(weight: RoundedWeight, stored: Sequence[Stored], block: Block) ->
         return values
     balance = read_block(stored[-1], (*block[:-2], *whole(recipe.shape[-1:])))
     values = F.pad(values / balance.unsqueeze(-2), (0, recipe.rotated_width - recipe.shape[-1]))
-    values = (values.unflatten(-1, (-1, recipe.rotation)) @ hadamard(recipe.rotation)).flatten(-2)
+    values = rotate(values, recipe.rotation)
     if stored[1].shape == recipe.shape[:-1]:  # The graph itself applies a row's one scale.
         values /= read_block(stored[1], block[:-1]).unsqueeze(-1)
     return values
