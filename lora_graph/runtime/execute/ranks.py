@@ -81,7 +81,7 @@ class Ranks:
                 for rank in self.held
             ]
             self._schedule.append((stages, stage.collective))
-        self._first_key = str if joined else partial(self._key, self.held[0])
+        self._is_joined = bool(joined)
         stages = [stage for stages, _ in self._schedule for stage in stages]
         self._last_reader = {key: stage for stage in stages for key in stage.inputs}
         axes = {WANTED, *(str(size) for spec in entry.inputs for size in spec.shape)}
@@ -149,6 +149,9 @@ class Ranks:
     def makes(self, name: str) -> bool:
         """Whether `run` can give this value, which is a collective's or goes by its `rank_name`."""
         return name in self._made or any(x and x.output == name for _, x in self._schedule)
+
+    def _first_key(self, name: str) -> str:
+        return name if self._is_joined else self._key(self.held[0], name)
 
     def _key(self, rank: int, name: str) -> str:
         return name if name in self._shared else rank_name(rank, name)
