@@ -5,6 +5,7 @@ memory free. The 8B model of `--parts scale` takes 25 GB more disk.
 """
 
 import argparse
+import compileall
 from pathlib import Path
 
 from exports import Exports
@@ -31,6 +32,8 @@ def arguments():
 
 def main():
     options = arguments()
+    for folder in ("lora_graph", "export", "models", "passes"):  # as pip did for the peers
+        compileall.compile_dir(Path(__file__).parents[2] / folder, quiet=1)
     for name in options.models:
         chosen = [
             (part, precision)

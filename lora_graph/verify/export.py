@@ -4,6 +4,7 @@ import math
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,7 +23,8 @@ from lora_graph.verify.judging.blame import first_difference
 from lora_graph.verify.judging.compare import Comparison, Mismatch, require_finite
 from lora_graph.verify.judging.effect import judge_folded, judge_kept
 from lora_graph.verify.judging.rounding import measure_loss
-from lora_graph.verify.judging.trial import BATCH, Findings, Trial
+from lora_graph.verify.judging.runs import KEPT_PROBES, Runs
+from lora_graph.verify.judging.trial import Findings, Trial
 from lora_graph.verify.probes.accepted import accepted
 from lora_graph.verify.probes.draw import draw_probes
 from lora_graph.verify.reference.eager import Eager
@@ -78,24 +80,24 @@ def _verify(
         comparisons.append(Comparison(name, own, as_fed(shared, own, file), tolerance))
 
     drawn, unreached = draw_probes(source, manifest, windows(graph))
-    with written_floats(left_exact) as floats:
-        trial = Trial(bundle, comparisons, floats)
+    with written_floats(left_exact) as floats, closing(Runs(bundle, comparisons, floats)) as runs:
         for draw in range(1, limits.DRAWS + 1):
-            refusals = _expect(comparisons, drawn)
+            refusals = _expect(runs, drawn)
             try:
-                found = trial.run()
+                found = Trial(runs).run()
                 break
             except Mismatch as mismatch:
+                runs.close()  # Its twin's files would be in the way of the next.
                 name, tie = mismatch.probe.name, mismatch.comparison.eager.closest_ties
                 if in_halves or draw == limits.DRAWS or tie[name] > limits.NEAR_TIE:
-                    raise _failure(trial, mismatch) from None
+                    raise _failure(runs, mismatch) from None
                 fresh = draw_probes(source, manifest, windows(graph), seed=draw)[0]
                 drawn = [b if a.name == name else a for a, b in zip(drawn, fresh, strict=True)]
                 notes.append(
                     f"Verification passed on a retry: on {name}, {mismatch.problem}, but two of "
                     "the model's experts nearly tied there, so that probe was drawn again."
                 )
-    verdict = _verdict(bundle, comparisons, found)
+        verdict = _verdict(runs, found)
     verdict.notes += [*unreached, *refusals, *notes]
     return verdict, {x.adapter: _record(x, found) for x in comparisons}
 
@@ -114,25 +116,27 @@ def _share_rounding(
     return shared, [weight for weight in weights if weight not in shared]
 
 
-def _expect(comparisons: Sequence[Comparison], drawn: Sequence[Probe]) -> list[str]:
-    """Run the references. Returns notes."""
-    main, *kept = comparisons
-    with main.stored_weights():
-        main.probes, main.expected, notes = accepted(main.eager, drawn)
-    require_finite(main.expected)
-    for each in kept:
-        each.probes = main.probes[: BATCH + 1]  # It has no part in what the others test.
-        with each.stored_weights():
-            each.expected = each.eager.run(each.probes)
-        require_finite(each.expected)
+def _expect(runs: Runs, drawn: Sequence[Probe]) -> list[str]:
+    """Run the references, while the bundle runs. Returns notes."""
+    main, *kept = runs.comparisons
+    with runs.beside(drawn):
+        with main.stored_weights():
+            main.probes, main.expected, notes = accepted(main.eager, drawn)
+        require_finite(main.expected)
+        for each in kept:
+            each.probes = main.probes[:KEPT_PROBES]
+            with each.stored_weights():
+                each.expected = each.eager.run(each.probes)
+            require_finite(each.expected)
+    runs.start(main.probes)  # again, if the model has refused some
     return notes
 
 
-def _failure(trial: Trial, mismatch: Mismatch) -> VerificationError:
+def _failure(runs: Runs, mismatch: Mismatch) -> VerificationError:
     comparison, probe = mismatch.comparison, mismatch.probe
     with comparison.stored_weights():
         place = first_difference(
-            trial.bundle, trial.floats, comparison.eager, probe, comparison.adapter,
+            runs.bundle, runs.floats, comparison.eager, probe, comparison.adapter,
             comparison.limit / 3 if comparison.tolerance is limits.EXACT else comparison.limit,
         )  # fmt: skip
     decoder = comparison.manifest.decoder
@@ -147,14 +151,14 @@ def _failure(trial: Trial, mismatch: Mismatch) -> VerificationError:
     )
 
 
-def _verdict(bundle: Bundle, comparisons: Sequence[Comparison], found: Findings) -> Verdict:
-    (main, *kept), sharp = comparisons, found.sharp.by_adapter
+def _verdict(runs: Runs, found: Findings) -> Verdict:
+    bundle, (main, *kept), sharp = runs.bundle, runs.comparisons, found.sharp.by_adapter
     verdict = Verdict(probes=len(main.probes), max_error=main.error)
     if bundle.manifest.precision == "fp32":
         verdict.limit = main.limit
     else:
         verdict.graph_error, verdict.graph_limit = main.error, main.limit
-        measure_loss(verdict, main, found.actual.by_adapter[None])
+        measure_loss(verdict, bundle.manifest, found.actual.by_adapter[None], runs.exact())
     if main.limit > main.tolerance.floor:
         verdict.notes.append(
             f"This model amplifies {main.tolerance.arithmetic}'s rounding in torch too, so its "

@@ -36,7 +36,7 @@ from lora_graph.weights.recipes import (
 )
 
 aten = torch.ops.aten
-_PRODUCT_VALUES = 1 << 21  # of a weight, read at once for a product
+_PRODUCT_VALUES = 1 << 20  # of a weight, read at once for a product
 
 
 @dataclass(frozen=True)

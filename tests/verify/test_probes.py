@@ -180,7 +180,7 @@ def test_a_pass_on_a_retry_is_reported(tmp_path, monkeypatch):
     run, draws = Trial.run, []
 
     def unlucky(trial):
-        draws.append((main := trial.comparisons[0]).probes[0])
+        draws.append((main := trial.runs.comparisons[0]).probes[0])
         if len(draws) > 1:
             return run(trial)
         main.eager.closest_ties[draws[0].name] = 0.0

@@ -52,6 +52,10 @@ def share_threads(threads: int) -> None:
         _shared_threads = threads
 
 
+def shared_threads() -> int | None:
+    return _shared_threads
+
+
 def open_session(
     model: Path,
     threads: int | None = None,

@@ -14,6 +14,7 @@ from lora_graph.runtime.record.probe import Feed, Outputs, Probe, as_matrix
 from lora_graph.runtime.tasks.sources import take_sources
 
 Adapters = Sequence[Adapter | None]  # which the rows take in turn
+Steps = Iterator[tuple[Feed | None, Arrays]]
 
 
 def run_probe(
@@ -28,9 +29,13 @@ def run_probe(
     `preference` goes to a head in two steps, at every place.
     """
     names = names or [output.name for output in runner.manifest.outputs]
+    return compared_places(probe, names, run_steps(runner, probe, adapters, names, preference))
+
+
+def compared_places(probe: Probe, names: Sequence[str], steps: Steps) -> Outputs:
     pieces: dict[str, list[np.ndarray]] = {name: [] for name in names}
-    for feed, values in run_steps(runner, probe, adapters, names, preference):
-        for name, value in values.items():
+    for feed, values in steps:
+        for name, value in ((name, values[name]) for name in pieces if name in values):
             whole = as_matrix if probe.new_lengths else probe.compared
             pieces[name].append(_places(feed, value) if feed else whole(value))
     return {
@@ -46,7 +51,7 @@ def run_steps(
     adapters: Adapters,
     names: Sequence[str],
     preference: np.ndarray | None = None,
-) -> Iterator[tuple[Feed | None, Arrays]]:
+) -> Steps:
     """Each step's values, which the next may overwrite. Only a decoder's steps have feeds."""
     decoder = runner.manifest.decoder
     if decoder is None:

@@ -5,21 +5,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from lora_graph.errors import VerificationError
+from lora_graph.manifest import Manifest
 from lora_graph.manifest.verdict import Verdict
 from lora_graph.runtime.record.measure import divergence
-from lora_graph.runtime.record.probe import Outputs, Probe
+from lora_graph.runtime.record.probe import Outputs
 from lora_graph.verify.judging.compare import Comparison, column, worst_errors
 from lora_graph.verify.judging.limits import COARSE, KERNEL_ERROR, ROUNDED_INPUTS, UNRELATED
-from lora_graph.verify.probes.forms import Form
 from lora_graph.verify.twin.build import Twin
 
-_MEASURED = 2  # probes, which the reference runs once more with its own weights
 
-
-def judge_kernels(twin: Twin, form: Form, probe: Probe) -> None:
+def judge_kernels(twin: Twin, totals: Outputs) -> None:
     """Each kernel that the twin has replaced, alone, on the inputs that it would rightly get."""
-    for name, squares in (form.totals(probe, list(twin.kernels)) if twin.kernels else {}).items():
-        for module, (error, size) in zip(twin.kernels[name], squares, strict=True):
+    for name, modules in twin.kernels.items():
+        for module, (error, size) in zip(modules, totals[name], strict=True):
             if error > KERNEL_ERROR**2 * size or (np.isnan(error) and np.isfinite(size)):
                 raise VerificationError(
                     f"The integer product of {module} is off by {(error / size) ** 0.5:.2g} of its "
@@ -41,10 +39,11 @@ def judge_rounded_inputs(
         )
 
 
-def measure_loss(verdict: Verdict, main: Comparison, actual: Sequence[Outputs]) -> None:
-    """How far the bundle, as it runs, is from the model as it was trained."""
-    manifest, actual = main.manifest, actual[:_MEASURED]
-    expected = main.eager.run(main.probes[:_MEASURED])
+def measure_loss(
+    verdict: Verdict, manifest: Manifest, actual: Sequence[Outputs], expected: Sequence[Outputs]
+) -> None:
+    """How far the bundle, as it runs, is from the model as it was trained, on the first probes."""
+    actual = actual[: len(expected)]
     verdict.max_error = float(worst_errors(manifest, actual, expected, "largest").max())
     verdict.rms_error = float(worst_errors(manifest, actual, expected, "rms").max())
     verdict.rms_limit = UNRELATED

@@ -34,7 +34,7 @@ def accepted(eager: Eager, drawn: Sequence[Probe]) -> tuple[list[Probe], list[Ou
 
 def _attempt(eager: Eager, probes: Sequence[Probe]) -> list[Outputs] | str:
     try:
-        return eager.run(probes)
+        return eager.run(probes, side_by_side=True)
     except (LoraGraphError, MemoryError):
         raise
     except Exception as error:  # The user's forward may raise anything.

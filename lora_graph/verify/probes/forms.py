@@ -14,9 +14,10 @@ from lora_graph.runtime.comm.local import Transport
 from lora_graph.runtime.engine.runner import Runner
 from lora_graph.runtime.execute.factors import Adapter
 from lora_graph.runtime.execute.ranks import Ranks
+from lora_graph.runtime.execute.sessions import shared_threads
 from lora_graph.runtime.record.measure import alike
 from lora_graph.runtime.record.probe import Outputs, Probe
-from lora_graph.runtime.record.running import run_probe, run_steps
+from lora_graph.runtime.record.running import Steps, compared_places, run_steps
 from lora_graph.runtime.record.sketch import sketch
 from lora_graph.runtime.record.stored import TRAIL_BUCKETS
 
@@ -42,25 +43,34 @@ def forms(manifest: Manifest) -> list[bool]:
 class Form:
     """It holds all ranks' weights, as a loaded bundle does, so only one is open at a time."""
 
-    def __init__(self, bundle: Bundle, staged: bool) -> None:
+    def __init__(self, bundle: Bundle, staged: bool, threads: int | None = None) -> None:
         self.bundle, self.manifest, self.staged = bundle, bundle.manifest, staged
         # Float weights stay mapped. Integer kernels crawl unless theirs are packed.
         pack = self.manifest.precision in ("int8", "int4")
         is_small = sum(shard.weights_size for shard in self.manifest.shards) < _SMALL
-        options: dict[str, Any] = {"pack": pack, "threads": 1 if is_small else None}
+        threads = shared_threads() or (1 if is_small else threads)
+        options: dict[str, Any] = {"pack": pack, "threads": threads}
         with self._running():
             ranks = Ranks(bundle, self.manifest, Transport(), staged=staged, **options)
         self._runner = Runner(self.manifest, ranks)
 
     def outputs(
-        self, probe: Probe, adapters: Names = (None,), preference: np.ndarray | None = None
+        self,
+        probe: Probe,
+        adapters: Names = (None,),
+        preference: np.ndarray | None = None,
+        totals: Outputs | None = None,
     ) -> Outputs:
-        """Rank 0's. Under MPI each rank answers for itself, so the others' must be the same."""
+        """Rank 0's. Under MPI each rank answers for itself, so the others' must be the same.
+
+        To `totals` are added, from every step, the values that it names.
+        """
         manifest, names = self.manifest, [output.name for output in self.manifest.outputs]
         others = range(1, manifest.ranks) if self.staged else ()
         copies = {(rank, name): rank_name(rank, name) for rank in others for name in names}
         pieces = self._local_logits()
-        found = self.values(probe, [*names, *copies.values(), *pieces], adapters, preference)
+        asked = [*names, *copies.values(), *pieces]
+        found = self.values(probe, asked, adapters, preference, totals)
         for (rank, name), key in copies.items():
             if not alike(found[name], found[key]):
                 raise RanksDisagree(probe, rank, name)
@@ -86,17 +96,13 @@ class Form:
         names: Sequence[str],
         adapters: Names = (None,),
         preference: np.ndarray | None = None,
+        totals: Outputs | None = None,
     ) -> Outputs:
+        totals = totals or {}
         with self._running():
-            return run_probe(self._runner, probe, self._adapters(adapters), names, preference)
-
-    def totals(self, probe: Probe, names: Sequence[str]) -> Outputs:
-        """Values of one shape in every step, summed over the steps."""
-        totals: Outputs = {}
-        with self._running():
-            for _, values in run_steps(self._runner, probe, [None], names):
-                totals |= {name: value + totals.get(name, 0) for name, value in values.items()}
-        return totals
+            asked = [*names, *totals]
+            steps = run_steps(self._runner, probe, self._adapters(adapters), asked, preference)
+            return compared_places(probe, names, _adding_up(steps, totals))
 
     def _adapters(self, names: Names) -> list[Adapter | None]:
         ranks = range(self.manifest.ranks)
@@ -118,3 +124,9 @@ class Form:
         except Exception as error:  # ONNX Runtime's errors share no other base.
             graphs = "stages do" if self.staged else "joined graph does"
             raise VerificationError(f"The bundle's {graphs} not run: {error}") from error
+
+
+def _adding_up(steps: Steps, totals: Outputs) -> Steps:
+    for feed, values in steps:
+        totals |= {name: total + values[name] for name, total in totals.items() if name in values}
+        yield feed, values

@@ -1,9 +1,13 @@
 """Runs probes through the user's model in eager torch."""
 
+import copy
 import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,6 +18,7 @@ from lora_graph.manifest import Manifest
 from lora_graph.models.source import Source
 from lora_graph.progress import progress
 from lora_graph.runtime.record.probe import Outputs, Probe
+from lora_graph.verify.reference.lockstep import in_lockstep
 from lora_graph.verify.reference.ties import Ties
 from lora_graph.weights.lazy import recipe_of
 from lora_graph.weights.read import read
@@ -27,22 +32,21 @@ class Eager:
         self.reference = source.build_reference()
         self._takes = inspect.signature(source.module.forward).parameters
         self.closest_ties: dict[str, float] = {}  # in each probe's last run, by its name
+        self._is_copy = False
 
-    def run(self, probes: Sequence[Probe]) -> list[Outputs]:
-        batches = defaultdict(list)
-        for index, probe in enumerate(probes):
-            # Only a decoder's rows are known not to affect each other.
-            widths = tuple(array.shape[1:] for array in probe.inputs.values())
-            batches[(widths, probe.first) if self.manifest.decoder else index].append(index)
-        results: dict[int, Outputs] = {}
-        for indices in batches.values():
-            together = self._takes_together([probes[index] for index in indices])
-            for group in [indices] if together else [[index] for index in indices]:
-                batch = [probes[index] for index in group]
-                with Ties() as ties:
-                    results |= zip(group, self._run_batch(batch), strict=True)
-                self.closest_ties |= {probe.name: ties.closest for probe in batch}
-        return [results[index] for index in range(len(probes))]
+    def run(self, probes: Sequence[Probe], side_by_side: bool = False) -> list[Outputs]:
+        """Calls that run `side_by_side` read each weight once, but see no mode of the caller's."""
+        batches = list(self._batches(probes))
+        if side_by_side and len(batches) > 1:
+            models = [self, *(self.copy() for _ in batches[1:])]
+            pairs = zip(models, batches, strict=True)
+            found = in_lockstep([partial(model._run_noting_ties, x) for model, x in pairs])
+            for model in models[1:]:
+                self.closest_ties |= model.closest_ties
+        else:
+            found = [self._run_noting_ties(batch) for batch in batches]
+        results = dict(zip(map(id, chain(*batches)), chain(*found), strict=True))
+        return [results[id(probe)] for probe in probes]
 
     def call(self, inputs: Mapping[str, np.ndarray], first: int = 0) -> tuple[Outputs, int]:
         """The outputs by name, and the position that they begin at, which is at most `first`."""
@@ -59,10 +63,32 @@ class Eager:
         first = first if "logits_to_keep" in self._takes else 0
         if first:
             arguments["logits_to_keep"] = ids.shape[1] - first
-        with torch.no_grad(), _progress_through(self.reference.module):
+        with torch.no_grad(), _progress_through(self.reference.module, self._is_copy):
             result = self.reference.module(**self.source.constants | arguments)
         named = name_outputs(result)
         return {o.name: as_array(named[o.name]) for o in self.manifest.outputs}, first
+
+    def copy(self) -> "Eager":
+        """For another thread, since a forward may keep state in its modules."""
+        other = copy.copy(self)
+        other.reference = replace(self.reference, module=copy.deepcopy(self.reference.module))
+        other.closest_ties, other._is_copy = {}, True
+        return other
+
+    def _batches(self, probes: Sequence[Probe]) -> Iterator[list[Probe]]:
+        alike = defaultdict(list)
+        for index, probe in enumerate(probes):
+            # Only a decoder's rows are known not to affect each other.
+            widths = tuple(array.shape[1:] for array in probe.inputs.values())
+            alike[(widths, probe.first) if self.manifest.decoder else index].append(probe)
+        for batch in alike.values():
+            yield from [batch] if self._takes_together(batch) else ([probe] for probe in batch)
+
+    def _run_noting_ties(self, probes: list[Probe]) -> list[Outputs]:
+        with Ties() as ties:
+            results = list(self._run_batch(probes))
+        self.closest_ties |= {probe.name: ties.closest for probe in probes}
+        return results
 
     def _takes_together(self, probes: list[Probe]) -> bool:
         """The model may take another path at a batch size that the bundle refuses."""
@@ -92,12 +118,14 @@ def as_array(value: torch.Tensor) -> np.ndarray:
 
 
 @contextmanager
-def _progress_through(model: torch.nn.Module) -> Iterator[None]:
+def _progress_through(model: torch.nn.Module, hidden: bool) -> Iterator[None]:
     layers = [
         m for owner in model.modules() if isinstance(owner, torch.nn.ModuleList) for m in owner
     ]
     with (
-        progress("Running the model", total=len(layers), unit="layer") as bar,
+        progress(
+            "Running the model", total=len(layers), unit="layer", disable=hidden or None
+        ) as bar,
         ExitStack() as hooks,
     ):
 

@@ -11,6 +11,7 @@ from lora_graph.verify.twin.edit import Edit, integer, module_of
 
 _MICROSOFT = "com.microsoft"
 _FIRST = np.array([0], np.int64)
+_TRIED_ROWS = np.array([8], np.int64)  # of each step
 _FINER = 254  # What rounding leaves is half a step at most, and the codes reach 127.
 _DIGITS = 3  # of 8 bits each, which come to fp32's own
 
@@ -61,8 +62,14 @@ def _in_blocks(edit: Edit, node: onnx.NodeProto) -> str | None:
     if integer(node, "accuracy_level") < 2:
         return None
     (exact,) = edit.like(node, accuracy_level=1)
-    edit.rivals.append((module_of(node), edit.like(node)[0], exact))
+    rounded = edit.like(node, _first_rows(edit, x, integer(node, "K")))[0]
+    edit.rivals.append((module_of(node), rounded, _first_rows(edit, exact, integer(node, "N"))))
     return exact
+
+
+def _first_rows(edit: Edit, x: str, width: int) -> str:
+    rows = edit.op("Reshape", x, np.array([-1, width], np.int64))
+    return edit.op("Slice", rows, _FIRST, _TRIED_ROWS, _FIRST)
 
 
 RULES = {"MatMulIntegerToFloat": _in_bytes, "MatMulNBits": _in_blocks}
