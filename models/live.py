@@ -10,6 +10,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from lora_graph.errors import InputError
+from lora_graph.models.stand_ins.rope import forget_stretch
 from lora_graph.phrases import summary
 from lora_graph.private.torch import compiled_original, forward_hooks, own_modules, pytree
 from lora_graph.private.transformers import drop_device_hook, is_config, use_eager_kernels
@@ -79,9 +80,10 @@ class _WideningCopies(TorchFunctionMode):
 
 
 def _settled(model: Any) -> Any:
-    """Without the hooks and options that training and device placement left."""
+    """Without the hooks, options and state that training, placement and earlier runs left."""
     for module in model.modules():
         drop_device_hook(module)
+        forget_stretch(module)
         for key, hook in list(forward_hooks(module).items()):
             if getattr(hook, "__name__", "").startswith("make_inputs_require_grad"):
                 del forward_hooks(module)[key]

@@ -20,6 +20,16 @@ def unstretching_rope(module: nn.Module) -> AbstractContextManager[None]:
     return intercepting(ropes, partial(_forward, ropes))
 
 
+def forget_stretch(module: nn.Module) -> None:
+    """A rope that has run on a longer text keeps the stretched frequencies for some later ones."""
+    if not _is_dynamic(settings := vars(module)):
+        return
+    buffers = own_buffers(module)
+    buffers |= {x.replace("original_", ""): buffers[x].clone() for x in buffers if "original_" in x}
+    cached = [name for name in settings if name.endswith("max_seq_len_cached")]
+    settings |= dict.fromkeys(cached, settings["original_max_seq_len"])
+
+
 def _is_dynamic(settings: dict[str, Any]) -> bool:
     return "dynamic" in str(settings.get("rope_type")) and "original_max_seq_len" in settings
 
@@ -36,10 +46,5 @@ def _forward(
 
     kinds = rope.rope_type  # one, or one for each type of layer
     kinds = fixed(kinds) if isinstance(kinds, str) else {k: fixed(x) for k, x in kinds.items()}
-    # A model that has run on a longer text still holds the stretched frequencies.
-    buffers = own_buffers(rope)
-    originals = {
-        name.replace("original_", ""): x for name, x in buffers.items() if "original_" in name
-    }
-    with patch.object(rope, "rope_type", kinds), patch.dict(buffers, originals):
+    with patch.object(rope, "rope_type", kinds):
         return forward(*args, **named)
