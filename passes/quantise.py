@@ -77,7 +77,7 @@ def _integers(program: fx.GraphModule, rank: int, users: list[fx.Node]) -> Round
             head.meta[meta.TOKENS], decoder.preference = tokens, "preference"
             for node, gain in tables.items():
                 if anonymous(exact[node]) == anonymous(exact[head]):
-                    rounded[node] = TwoStep(exact[node], gain, _group(exact[node]))
+                    rounded[node] = TwoStep(exact[node], gain, rough_group=_group(exact[node]))
     return rounded
 
 

@@ -6,7 +6,8 @@ import numpy as np
 from onnx import numpy_helper
 
 from lora_graph.export.lowering.emitter import MICROSOFT, Emitter, ints
-from lora_graph.weights.quantised import Int4, Integers, hadamard
+from lora_graph.weights.quantised import Int4, Integers
+from lora_graph.weights.rotation import hadamard
 
 _ZERO = np.uint8(128)  # x86 has fast kernels only for unsigned inputs
 

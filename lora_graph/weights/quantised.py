@@ -1,16 +1,13 @@
 """Matrices in fewer bits. Each is [..., out, in], and is folded in fp32 before it is rounded.
 
 The integer forms store W / balance, and the graph multiplies the inputs by `balance` instead.
-A trained model meets its largest activations with its smallest columns, whose rounding would
-otherwise cause most of the error.
 
 Bundles name these classes and their fields, so what their stored parts mean must never change.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -18,12 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lora_graph.errors import InputError
-from lora_graph.weights.read import Block, read, read_block, remembered, whole
-from lora_graph.weights.recipes import Concat, Derived, Recipe, Select, parameters
+from lora_graph.weights.balance import by_columns, by_gain
+from lora_graph.weights.read import Block, read_block, remembered, whole
+from lora_graph.weights.recipes import Derived, Recipe, parameters
+from lora_graph.weights.rotation import rotate
 from lora_graph.weights.storage import Part, decode, encode, parts
 
-_STRIPE_ROWS = 64
-_LEAST_BALANCE = 1 / 16
 _ROTATION = 64  # a larger one costs more at each step, and gains next to nothing
 _EVEN_COLUMNS = 0.75  # of the odd ones' size; see `Int8.balance`
 _GAUSSIAN_STEP = 0.335  # in standard deviations: the best for 16 even levels
@@ -68,10 +65,7 @@ class Integers(Quantised):
         return self.shape[-1] + -self.shape[-1] % self.rotation
 
     def balance(self) -> Tensor:
-        # Ranks that share an input then balance it alike.
-        return remembered(
-            _balance, _all_rows(self.source), self.balance_power, self.sampled_stripes
-        )
+        return by_columns(self.source, self.balance_power, self.sampled_stripes)
 
     def restore(self, codes: Tensor, scales: Tensor, balance: Tensor) -> Tensor:
         values = rotate(self.unpack(codes, scales).flatten(-2), self.rotation)
@@ -107,7 +101,7 @@ class Int8(Integers):
         return balance
 
     def _by_sizes(self) -> Tensor:
-        return super().balance() * _gain_balance(self.gain, self.shape[-1]).sqrt()
+        return super().balance() * by_gain(self.gain, self.shape[-1]).sqrt()
 
     def layout(self) -> tuple[Part, ...]:
         rows = self.shape[:-1]
@@ -132,7 +126,7 @@ class Table(Int8):
     """An embedding or a head, whose large inputs show in the last norm's gain, not its columns."""
 
     def _by_sizes(self) -> Tensor:
-        return _gain_balance(self.gain, self.shape[-1])
+        return by_gain(self.gain, self.shape[-1])
 
 
 @dataclass(frozen=True)
@@ -216,16 +210,17 @@ class RoughTable(RotatedInt4):
     gain: Recipe | None = None
 
     def balance(self) -> Tensor:
-        return _gain_balance(self.gain, self.shape[-1])
+        return by_gain(self.gain, self.shape[-1])
 
 
 @dataclass(frozen=True)
 class TwoStep(Table):
     """A table with a copy in four bits, by which a head finds the rows that are worth reading."""
 
-    rough_group: int = 256
+    rough_group: int = field(kw_only=True)
 
     def balance(self) -> Tensor:
+        """Both copies take the same input."""
         return self.rough.balance()
 
     @property
@@ -239,33 +234,6 @@ class TwoStep(Table):
     def pack(self, grouped: Tensor) -> tuple[Tensor, ...]:
         regrouped = _in_groups(grouped.flatten(-2).clone(), self.rough_group)
         return *super().pack(grouped), *self.rough.pack(regrouped)
-
-
-@cache
-def hadamard(size: int) -> Tensor:
-    """An orthogonal matrix of equal magnitudes, which is its own inverse."""
-    signs = torch.ones(1, 1)
-    while len(signs) < size:
-        signs = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), signs)
-    return signs / math.sqrt(size)
-
-
-def rotate(values: Tensor, size: int) -> Tensor:
-    """Each run of `size` values times `hadamard(size)`.
-
-    Rotating its halves, and then taking their sum and difference, is half the arithmetic.
-    """
-    if size == 1:
-        return values
-    halves = (values.reshape(-1, size // 2) @ _half_hadamard(size)).view(-1, 2, size // 2)
-    first, second = halves.unbind(1)
-    torch.add(first.add_(second), second, alpha=-2, out=second)
-    return halves.view(values.shape)
-
-
-@cache
-def _half_hadamard(size: int) -> Tensor:
-    return hadamard(size)[: size // 2, : size // 2].contiguous()
 
 
 @parts.register
@@ -327,37 +295,6 @@ def _read_integers(recipe: Integers, block: Block) -> Tensor:
     codes, scales, *_ = encode(recipe, (*block[:-1], slice(0, recipe.shape[-1])))
     balance = remembered(type(recipe).balance, recipe)
     return recipe.restore(codes, scales, balance[block[:-2]])[..., block[-1]]
-
-
-def _all_rows(recipe: Recipe) -> Recipe:
-    """The matrix that a rank's rows were taken from."""
-    rows = len(recipe.shape) - 2
-    if isinstance(recipe, Select) and recipe.dim == rows:
-        return _all_rows(recipe.source)
-    if isinstance(recipe, Concat) and recipe.dim == rows:
-        return Concat(tuple(map(_all_rows, recipe.sources)), rows)
-    return recipe
-
-
-def _balance(recipe: Recipe, power: float, stripes: int) -> Tensor:
-    """Each column's size against the average, from a sample of rows; large columns stay at 1."""
-    *experts, rows, features = recipe.shape
-    step = max(_STRIPE_ROWS, -(-rows // stripes))
-    sizes = torch.full((*experts, features), _TINY)
-    for expert in np.ndindex(*experts):
-        for start in range(0, rows, step):
-            stripe = slice(start, min(start + _STRIPE_ROWS, rows))
-            block = (*(slice(at, at + 1) for at in expert), stripe, slice(0, features))
-            sample = read_block(recipe, block).abs().reshape(-1, features)
-            sizes[expert] += (sample / sample.mean(1, keepdim=True).clamp(min=_TINY)).sum(0)
-    return (sizes / sizes.mean(-1, keepdim=True)).clamp(_LEAST_BALANCE, 1) ** power
-
-
-def _gain_balance(gain: Recipe | None, features: int) -> Tensor:
-    if gain is None:
-        return torch.ones(features)
-    sizes = read(gain).abs() + _TINY
-    return (sizes.median() / sizes).clamp(_LEAST_BALANCE, 1)
 
 
 def _require_finite(recipe: Quantised, values: Tensor) -> None:

@@ -10,9 +10,10 @@ from lora_graph import InputError
 from lora_graph.models.opening import open_source
 from lora_graph.runtime import load
 from lora_graph.weights import read as reading
-from lora_graph.weights.quantised import Half, Int4, Int8, RotatedInt4, hadamard, rotate
+from lora_graph.weights.quantised import Half, Int4, Int8, RotatedInt4
 from lora_graph.weights.read import read, whole
 from lora_graph.weights.recipes import Parameter, Stored, Values
+from lora_graph.weights.rotation import hadamard, rotate
 from lora_graph.weights.serial import Parameters
 from lora_graph.weights.storage import decode, encode, parts, plan
 from lora_graph.weights.survival import stored_slope

@@ -16,9 +16,10 @@ from onnx import helper
 
 from lora_graph.verify.reference.rounded import RoundedWeight
 from lora_graph.verify.twin.edit import Edit
-from lora_graph.weights.quantised import Integers, rotate
+from lora_graph.weights.quantised import Integers
 from lora_graph.weights.read import Block, blocks, read_block, sharing, whole
 from lora_graph.weights.recipes import Stored
+from lora_graph.weights.rotation import rotate
 from lora_graph.weights.storage import ALIGNMENT
 
 _FILE = "twin-weights"
