@@ -23,7 +23,15 @@ from lora_graph.private.torch import (
     pytree,
     schema_of,
 )
-from lora_graph.weights.read import Block, blocks, read, read_block, read_rows, sharing
+from lora_graph.weights.read import (
+    BLOCK_VALUES,
+    Block,
+    blocks,
+    read,
+    read_block,
+    read_rows,
+    sharing,
+)
 from lora_graph.weights.recipes import (
     Concat,
     Recipe,
@@ -36,7 +44,6 @@ from lora_graph.weights.recipes import (
 )
 
 aten = torch.ops.aten
-_PRODUCT_VALUES = 1 << 20  # of a weight, read at once for a product
 
 
 @dataclass(frozen=True)
@@ -154,7 +161,7 @@ def _linear(input: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torc
     """A block of rows at a time, since a vocabulary table alone can be gigabytes."""
     if not isinstance(weight, Lazy) or weight.ndim != 2:
         return F.linear(input, weight, bias)
-    rows = max(1, _PRODUCT_VALUES // weight.shape[1])
+    rows = max(1, BLOCK_VALUES // weight.shape[1])
     output = input.new_empty(*input.shape[:-1], len(weight))
     with sharing():
         for start in range(0, len(weight), rows):

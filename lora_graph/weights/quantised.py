@@ -196,10 +196,7 @@ class RotatedInt4(Int4):
 
     def _steps(self, lengths: Tensor, largest: Tensor) -> Tensor:
         """Between what suits a Gaussian and what suits the largest value. A search gains little."""
-        counts = (self.rotated_width - self.group * torch.arange(self.groups)).clamp_(
-            max=self.group
-        )
-        spread = lengths / counts.sqrt()
+        spread = lengths / remembered(_root_counts, self.rotated_width, self.group)
         return spread.copysign_(largest).mul_(-0.4 * _GAUSSIAN_STEP).add_(largest, alpha=-0.6 / 9)
 
 
@@ -266,6 +263,11 @@ def _encode_integers(recipe: Integers, block: Block) -> tuple[Tensor, ...]:
     codes, scales, *others = recipe.pack(rotate(_in_groups(values, recipe.group), recipe.rotation))
     _require_finite(recipe, scales)
     return codes, scales, *others, once(balance, block)
+
+
+def _root_counts(width: int, group: int) -> Tensor:
+    """The square root of each group's number of values. The last may have fewer."""
+    return (width - torch.arange(0, width, group)).clamp_(max=group).sqrt()
 
 
 def _in_groups(values: Tensor, group: int) -> Tensor:

@@ -36,7 +36,7 @@ from lora_graph.weights.recipes import (
 Block = tuple[slice, ...]
 Result = TypeVar("Result")
 
-BLOCK_VALUES = 1 << 19  # 2 MB of fp32 stays in the processor's cache from one step to the next
+BLOCK_VALUES = 1 << 20  # 4 MB of fp32 stays in cache; less has workers queue for the GIL
 _WHOLE_ROWS_BYTES = 16 << 20
 _FEW_RUNS = 8
 _RECENT_RESULTS = 4

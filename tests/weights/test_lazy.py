@@ -32,7 +32,7 @@ def test_rearranging_reads_nothing(rearrange):
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_products_go_block_by_block(mode, monkeypatch):
-    monkeypatch.setattr(lazy, "_PRODUCT_VALUES", 32)
+    monkeypatch.setattr(lazy, "BLOCK_VALUES", 32)
     x, weight, bias = VALUES[:2], VALUES[2], VALUES[3, :, 0]
     with mode():
         result = F.linear(x, Lazy(Values(weight)), Lazy(Values(bias)))
