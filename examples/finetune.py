@@ -41,5 +41,4 @@ for step in range(61):
 
 save_adapter(model, out)
 if dist.is_initialized():
-    dist.barrier()  # Or a thread of gloo may still hold a tensor as Python exits, and abort.
     dist.destroy_process_group()

@@ -1,5 +1,9 @@
 """LoRA and parallel layers, gated_scan and rms_norm."""
 
+# An optimiser imports this. If that comes after `init_process_group`, its default arguments keep
+# the group for good, and gloo's threads may then abort the process as Python exits.
+import torch.distributed.nn.functional  # noqa: F401
+
 from lora_graph.nn.embedding import VocabParallelEmbedding
 from lora_graph.nn.functional import gated_scan, rms_norm
 from lora_graph.nn.head import VocabParallelHead

@@ -13,6 +13,18 @@ from lora_graph.manifest import Manifest
 
 EXAMPLE = str(Path(__file__).parents[2] / "examples" / "finetune.py")
 TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+# The threads of a group that outlives its end abort the process now and then, as Python exits.
+CHECKING_THE_GROUP_ENDS = f"""
+import runpy, weakref, torch.distributed as dist
+
+def destroy(original=dist.destroy_process_group):
+    group = weakref.ref(dist.group.WORLD)
+    original()
+    assert group() is None
+
+dist.destroy_process_group = destroy
+runpy.run_path({EXAMPLE!r})
+"""
 
 
 def losses(output):
@@ -22,7 +34,8 @@ def losses(output):
 def test_finetune_then_export_at_another_rank_count(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    command = [sys.executable, *TORCHRUN.split(), EXAMPLE, "adapter"]
+    Path("checked.py").write_text(CHECKING_THE_GROUP_ENDS)
+    command = [sys.executable, *TORCHRUN.split(), "checked.py", "adapter"]
     two = subprocess.run(command, env=os.environ | loopback, capture_output=True, text=True)
     assert two.returncode == 0, two.stderr
 
