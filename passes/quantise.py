@@ -151,12 +151,12 @@ def _tables(program: fx.GraphModule, users: list[fx.Node]) -> dict[fx.Node, Reci
 
 def _gains(exact: dict[fx.Node, Recipe]) -> dict[fx.Node, Recipe | None]:
     """The gain before each product. A matrix that follows several has none, and is stored once."""
+    values = {node: anonymous(matrix) for node, matrix in exact.items()}
     found: dict[Recipe, set[Recipe | None]] = defaultdict(set)
-    for node, matrix in exact.items():
-        is_product = node.target is aten.linear.default
-        found[anonymous(matrix)].add(_gain(args(node)[0]) if is_product else None)
-    agreed = {matrix: gains.pop() for matrix, gains in found.items() if len(gains) == 1}
-    return {node: agreed.get(anonymous(matrix)) for node, matrix in exact.items()}
+    for node, value in values.items():
+        found[value].add(_gain(args(node)[0]) if node.target is aten.linear.default else None)
+    agreed = {value: gains.pop() for value, gains in found.items() if len(gains) == 1}
+    return {node: agreed.get(value) for node, value in values.items()}
 
 
 def _gain(x: fx.Node) -> Recipe | None:

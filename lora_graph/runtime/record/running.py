@@ -17,27 +17,18 @@ Adapters = Sequence[Adapter | None]  # which the rows take in turn
 Steps = Iterator[tuple[Feed | None, Arrays]]
 
 
-def run_probe(
-    runner: Runner,
-    probe: Probe,
-    adapters: Adapters = (None,),
-    names: Sequence[str] | None = None,
-    preference: np.ndarray | None = None,
-) -> Outputs:
-    """The compared places of the outputs, or of other values that a step computes.
-
-    `preference` goes to a head in two steps, at every place.
-    """
-    names = names or [output.name for output in runner.manifest.outputs]
-    return compared_places(probe, names, run_steps(runner, probe, adapters, names, preference))
+def run_probe(runner: Runner, probe: Probe, adapters: Adapters) -> Outputs:
+    names = [output.name for output in runner.manifest.outputs]
+    return compared_places(probe, names, run_steps(runner, probe, adapters, names))
 
 
 def compared_places(probe: Probe, names: Sequence[str], steps: Steps) -> Outputs:
+    """Of the outputs, or of other values that a step computes."""
     pieces: dict[str, list[np.ndarray]] = {name: [] for name in names}
+    whole = as_matrix if probe.new_lengths else probe.compared
     for feed, values in steps:
-        for name, value in ((name, values[name]) for name in pieces if name in values):
-            whole = as_matrix if probe.new_lengths else probe.compared
-            pieces[name].append(_places(feed, value) if feed else whole(value))
+        for name in pieces.keys() & values.keys():
+            pieces[name].append(_places(feed, values[name]) if feed else whole(values[name]))
     return {
         name: np.concatenate(rows)
         for name, rows in pieces.items()
@@ -52,7 +43,10 @@ def run_steps(
     names: Sequence[str],
     preference: np.ndarray | None = None,
 ) -> Steps:
-    """Each step's values, which the next may overwrite. Only a decoder's steps have feeds."""
+    """Each step's values, which the next may overwrite. Only a decoder's steps have feeds.
+
+    `preference` goes to a head in two steps, at every place.
+    """
     decoder = runner.manifest.decoder
     if decoder is None:
         yield None, runner.forward(check_inputs(runner.manifest, probe.inputs), names, adapters[0])

@@ -24,7 +24,7 @@ from lora_graph.verify.twin.build import twin_of
 from lora_graph.verify.twin.floats import Floats
 
 BATCH = 1  # the probe that has several rows
-KEPT_PROBES = 2  # A kept adapter has no part in what the later ones test.
+KEPT_PROBES = BATCH + 1  # A kept adapter has no part in what the later ones test.
 _MEASURED = 2  # probes, on which the whole loss is measured
 
 
@@ -83,7 +83,7 @@ class Runs:
     def beside(self, probes: Sequence[Probe]) -> Iterator[None]:
         """Start, and leave torch its share of the cores."""
         before = torch.get_num_threads()
-        self.close()
+        self.close()  # First, or it could wait for a form that waits for `_alone`.
         self._alone.clear()
         torch.set_num_threads(min(before, max(1, usable_cores() - self._threads)))
         try:
@@ -93,8 +93,11 @@ class Runs:
             torch.set_num_threads(before)
             self._alone.set()
 
-    def actual(self, staged: bool) -> Results:
-        return self._begun(self._stages if staged else self._joined).result()
+    def stages(self) -> Results:
+        return self._begun(self._stages).result()
+
+    def joined(self) -> Results:
+        return self._begun(self._joined).result()
 
     def twin(self, staged: bool, with_floats: bool) -> Results | None:
         """None if the twin would be the bundle itself."""

@@ -9,7 +9,6 @@ from lora_graph.runtime.record.measure import alike
 from lora_graph.verify.judging.compare import Mismatch
 from lora_graph.verify.judging.rounding import judge_rounded_inputs
 from lora_graph.verify.judging.runs import BATCH, Results, Runs
-from lora_graph.verify.probes.forms import forms
 
 
 @dataclass
@@ -25,15 +24,16 @@ class Trial:
 
     def run(self) -> Findings:
         """Raises Mismatch."""
-        found = self._judge(self.runs.actual(staged=True), staged=True)
-        for staged in forms(self.runs.bundle.manifest)[1:]:
-            joined = self.runs.actual(staged)
-            if not all(map(alike, found.actual, joined)):  # If they are, it has been judged.
-                try:
-                    self._judge(joined, staged)
-                except Mismatch as mismatch:
-                    mismatch.problem = f"in the joined graph alone, {mismatch.problem}"
-                    raise
+        found = self._judge(self.runs.stages(), staged=True)
+        if not self.runs.bundle.manifest.joined:
+            return found
+        joined = self.runs.joined()
+        if not all(map(alike, found.actual, joined)):  # If they are, it has been judged.
+            try:
+                self._judge(joined, staged=False)
+            except Mismatch as mismatch:
+                mismatch.problem = f"in the joined graph alone, {mismatch.problem}"
+                raise
         return found
 
     def _judge(self, actual: Results, staged: bool) -> Findings:
