@@ -4,6 +4,7 @@ Expects a split and fused program, so that each rank rounds its own piece. Leave
 with `Quantised` recipes; every other weight, and every value between ops, stays fp32.
 """
 
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Iterable
@@ -28,7 +29,16 @@ from lora_graph.graph.program import (
     unpack,
 )
 from lora_graph.weights.grouped import GPU_GROUP, GroupedInt8
-from lora_graph.weights.quantised import Half, Int4, Int8, Quantised, RotatedInt4, Table, TwoStep
+from lora_graph.weights.quantised import (
+    Half,
+    Int4,
+    Int8,
+    Quantised,
+    RotatedInt4,
+    Table,
+    TwoStep,
+    UnbalancedInt4,
+)
 from lora_graph.weights.recipes import Recipe, anonymous
 
 aten = torch.ops.aten
@@ -38,6 +48,7 @@ Rounded = dict[fx.Node, Quantised]  # the matrix that each product or lookup is 
 # Each op's matrix: its place among the arguments, and its number of axes.
 _MATRICES = {aten.linear.default: (1, 2), aten.embedding.default: (0, 2), ops.expert_linear: (1, 3)}
 _INT4_GROUPS = (256, 128, 64)  # the larger, the faster; each holds whole runs of the rotation
+_FEW_BYTES = 1_000_000  # a step reads fewer so fast that rotating their input does not pay
 _MANY_PRODUCTS = 32  # among fewer, two would be a large share of the bytes
 _MANY_TOKENS = 4096  # a head with fewer rows gains nothing from two steps
 _NARROWEST = 16  # integers would save a narrower matrix next to nothing
@@ -70,8 +81,12 @@ def _integers(program: fx.GraphModule, rank: int, users: list[fx.Node]) -> Round
     tables = _tables(program, users)
     rounded |= {node: Table(exact[node], gain) for node, gain in tables.items()}
     if facts(program).precision == "int4":
-        for node in exact.keys() - tables.keys() - _sensitive(program, users):
-            rounded[node] = RotatedInt4(exact[node], _group(exact[node]))
+        sensitive = _sensitive(program, users)
+        for node in exact.keys() - tables.keys():
+            if _is_small(program, plain := _unrotated(node, exact[node], node in sensitive)):
+                rounded[node] = plain
+            elif node not in sensitive:
+                rounded[node] = RotatedInt4(exact[node], _group(exact[node]))
         decoder = facts(program).decoder
         if decoder and users and (tokens := _tokens_scored(program, rank, head := users[-1])):
             head.meta[meta.TOKENS], decoder.preference = tokens, "preference"
@@ -90,6 +105,26 @@ def _integers_for_gpu(program: fx.GraphModule, users: list[fx.Node]) -> Rounded:
         node: GroupedInt8(recipe) if node in finer else Int4(recipe, GPU_GROUP)
         for node, recipe in exact.items()
     }
+
+
+def _unrotated(user: fx.Node, matrix: Recipe, is_sensitive: bool) -> GroupedInt8 | Int4:
+    """In the smallest groups. Attention gives averages, which gain nothing from a balance."""
+    if is_sensitive:
+        return GroupedInt8(matrix, _INT4_GROUPS[-1])
+    before = ancestors(args(user)[:1], until=lambda node: node.target in _MATRICES)
+    follows_attention = any(node.target is ops.cached_attention for node in before)
+    return (UnbalancedInt4 if follows_attention else Int4)(matrix, _INT4_GROUPS[-1])
+
+
+def _is_small(program: fx.GraphModule, matrix: GroupedInt8 | Int4) -> bool:
+    """Whether the operators before its product would weigh on a step of one token.
+
+    An encoder takes many tokens at once, and experts share those operators.
+    """
+    known = facts(program)
+    takes_single_tokens = bool(known.decoder and known.decoder.cached) and not known.has_encoder
+    size = math.prod(matrix.shape) * matrix.bits // 8
+    return takes_single_tokens and len(matrix.shape) == 2 and size < _FEW_BYTES
 
 
 def _group(matrix: Recipe) -> int:

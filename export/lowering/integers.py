@@ -6,6 +6,7 @@ import numpy as np
 from onnx import numpy_helper
 
 from lora_graph.export.lowering.emitter import MICROSOFT, Emitter, ints
+from lora_graph.weights.grouped import GroupedInt8
 from lora_graph.weights.quantised import Int4, Integers
 from lora_graph.weights.rotation import hadamard
 
@@ -45,7 +46,7 @@ def operands(emit: Emitter, x: str, leading: Sequence[object], recipe: Integers)
     `leading` stands for the sizes of all axes but the last: equal ones must mean equal sizes.
     """
     x = pad_and_rotate(emit, x, len(leading) + 1, recipe)
-    if isinstance(recipe, Int4):
+    if isinstance(recipe, Int4 | GroupedInt8):
         return [x]
     # Each token has its own step, so its result does not depend on the rest of the batch.
     largest = emit.op("ReduceMax", emit.op("Abs", x), ints(-1))
@@ -61,11 +62,10 @@ def operands(emit: Emitter, x: str, leading: Sequence[object], recipe: Integers)
 
 def multiply(emit: Emitter, x: Sequence[str], recipe: Integers, codes: str, scales: str) -> str:
     """x Wᵀ. ONNX Runtime transposes and packs a weight once, as it loads."""
-    if isinstance(recipe, Int4):
+    if isinstance(recipe, Int4 | GroupedInt8):
         # Level 4 rounds each group of inputs to 8 bits, and multiplies in integers.
         sizes = {"K": recipe.rotated_width, "N": recipe.shape[-2], "block_size": recipe.group}
-        return emit.op(
-            "MatMulNBits", *x, codes, scales, domain=MICROSOFT, accuracy_level=4, bits=4, **sizes
-        )
+        sizes |= {"bits": recipe.bits, "accuracy_level": 4}
+        return emit.op("MatMulNBits", *x, codes, scales, domain=MICROSOFT, **sizes)
     (inputs, step), matrix = x, emit.op("Transpose", codes)
     return emit.op("MatMulIntegerToFloat", inputs, matrix, step, scales, _ZERO, domain=MICROSOFT)

@@ -16,7 +16,8 @@ from lora_graph.graph import meta, ops
 from lora_graph.graph.builder import is_buildable
 from lora_graph.graph.program import args, dtype_of, name_of, recipe_of, shape_of, unpack
 from lora_graph.passes.add_slots import slot
-from lora_graph.weights.quantised import Int4, Int8, Integers, Quantised, TwoStep
+from lora_graph.weights.grouped import GroupedInt8
+from lora_graph.weights.quantised import Int4, Int8, Integers, Quantised, TwoStep, UnbalancedInt4
 from lora_graph.weights.recipes import Recipe
 
 aten = torch.ops.aten
@@ -52,7 +53,8 @@ def _in_integers(emit: Emitter, node: fx.Node, recipe: Integers) -> str:
     x, weight, _ = args(node)
     codes, scales, *_, balance = emit.weight(weight)
     leading = [size if is_buildable(size) else x for size in shape_of(x)[:-1]]
-    inputs = integers.operands(emit, integers.balanced(emit, emit[x], balance), leading, recipe)
+    x = emit[x] if isinstance(recipe, UnbalancedInt4) else integers.balanced(emit, emit[x], balance)
+    inputs = integers.operands(emit, x, leading, recipe)
     # MatMulNBits would round the inputs again for each piece.
     if not isinstance(recipe, Int8) or not (sizes := _pieces(node)):
         return integers.multiply(emit, inputs, recipe, codes, scales)
@@ -94,8 +96,9 @@ def low_rank(node: fx.Node, emit: Emitter) -> str:
 def embedding(node: fx.Node, emit: Emitter) -> str:
     table, ids = args(node)[:2]
     recipe = recipe_of(table)
-    if isinstance(recipe, Int4):
-        raise InputError(f"{name_of(table)} is a table, which cannot be Int4. Make it Int8.")
+    if isinstance(recipe, Int4 | GroupedInt8):
+        kind = type(recipe).__name__
+        raise InputError(f"{name_of(table)} is a table, which cannot be {kind}. Make it Int8.")
     rows = _widen(emit, emit.op("Gather", table, ids), recipe)
     if not isinstance(recipe, Integers):
         return rows

@@ -1,4 +1,4 @@
-"""Eight bits as a GPU reads them."""
+"""Eight bits in groups, for GPUs and for small matrices."""
 
 from dataclasses import dataclass
 
@@ -13,13 +13,15 @@ GPU_GROUP = 32  # the one size that all of WebGPU's fast kernels take
 
 @dataclass(frozen=True)
 class GroupedInt8(Integers):
-    """One scale a group, as MatMulNBits reads them. Inputs stay floats, so nothing is rotated."""
+    """One scale a group, as MatMulNBits reads them. It takes floats, so nothing is rotated."""
 
     zero = 128
 
+    group_size: int = GPU_GROUP
+
     @property
     def group(self) -> int:
-        return GPU_GROUP
+        return self.group_size
 
     @property
     def rotation(self) -> int:
@@ -31,7 +33,7 @@ class GroupedInt8(Integers):
         return codes, Part(".scales", torch.float32, groups)
 
     def pack(self, grouped: Tensor) -> tuple[Tensor, ...]:
-        # The kernel takes its scales in fp16, so the codes are chosen for those.
+        # A GPU's kernel takes its scales in fp16, so the codes are chosen for those.
         scales = (grouped.abs().amax(-1) / 127).clamp_(min=2**-24).half().float()
         codes = grouped.div_(scales.unsqueeze(-1)).round_().clamp_(-128, 127)
         return codes.add_(self.zero).to(torch.uint8), scales

@@ -42,6 +42,7 @@ class Half(Quantised):
 class Integers(Quantised):
     """Codes, scales and balance. Rows are padded with zeros to whole groups of inputs."""
 
+    bits = 8
     balance_power, sampled_stripes = 1.0, 12
 
     @property
@@ -136,6 +137,7 @@ class Int4(Integers):
     It is not rotated, so it needs small groups.
     """
 
+    bits = 4
     # The inputs are rounded far more finely, so favour the weights; and a rough balance will do.
     balance_power, sampled_stripes = 1.5, 4
 
@@ -177,6 +179,14 @@ class Int4(Integers):
     def _steps(self, lengths: Tensor, largest: Tensor) -> Tensor:
         """Clipping the largest value slightly buys the rest a finer step."""
         return largest / -8.3
+
+
+@dataclass(frozen=True)
+class UnbalancedInt4(Int4):
+    """Its balance is all ones, so the graph need not apply it."""
+
+    def balance(self) -> Tensor:
+        return torch.ones(*self.shape[:-2], self.shape[-1])
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,12 @@ def test_models(tmp_path, model_type, precision, ranks):
     assert_same_bits_or_refused(tmp_path / "bundle")
 
 
+def test_int4_with_matrices_large_enough_to_rotate(tmp_path):
+    model = tiny.model(num_hidden_layers=1, intermediate_size=16384)
+    lora_graph.compile(model, out=tmp_path / "bundle", ranks=1, precision="int4", verify=False)
+    assert_same_bits_or_refused(tmp_path / "bundle")
+
+
 @pytest.mark.parametrize(("precision", "rank"), [("int8", 4), ("int8", 1), ("int4", 4)])
 def test_a_kept_adapter(tmp_path, precision, rank):
     module = tiny.model()

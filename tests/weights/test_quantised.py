@@ -10,7 +10,8 @@ from lora_graph import InputError
 from lora_graph.models.opening import open_source
 from lora_graph.runtime import load
 from lora_graph.weights import read as reading
-from lora_graph.weights.quantised import Half, Int4, Int8, RotatedInt4
+from lora_graph.weights.grouped import GroupedInt8
+from lora_graph.weights.quantised import Half, Int4, Int8, RotatedInt4, UnbalancedInt4
 from lora_graph.weights.read import read, whole
 from lora_graph.weights.recipes import Parameter, Stored, Values
 from lora_graph.weights.rotation import hadamard, rotate
@@ -20,6 +21,7 @@ from lora_graph.weights.survival import stored_slope
 from lora_graph.weights.writer import write
 
 ROUNDING = {Half: 2**-11, Int8: 0.013, Int4: 0.095, RotatedInt4: 0.105}
+ROUNDING |= {UnbalancedInt4: 0.095, GroupedInt8: 0.007}
 SCHEMES = {"fp16": Half, "int8": Int8, "int4": RotatedInt4}
 
 
@@ -171,6 +173,19 @@ def test_int8_leaves_no_balance_or_split_between_a_norm_and_its_products(tmp_pat
     assert "Split" not in {node.op_type for node in nodes}
     expected = torch.from_numpy(tiny.logits(model, ids))
     assert error(run(tmp_path / "b", input_ids=ids), expected) < 0.04
+
+
+@pytest.mark.parametrize(("width", "rotated"), [(200, 0), (8192, 1), (16384, 2)])
+def test_int4_rotates_only_a_language_models_large_matrices(width, rotated, tmp_path):
+    model = tiny.adapt(tiny.model(num_hidden_layers=1, intermediate_size=width))
+    verdict = lora_graph.compile(model, ranks=1, precision="int4", out=tmp_path / "b").verdict
+    assert verdict.graph_error < 1e-4
+    graph = onnx.load(tmp_path / "b/rank0/model.onnx", load_external_data=False).graph
+    kinds = [node.op_type for node in graph.node if ".layers." in node.name]
+    assert (kinds.count("MatMulNBits"), kinds.count("MatMul")) == (4, rotated)
+    balanced = {x.name.split(".")[-3] for x in graph.initializer if x.name.endswith(".balance")}
+    assert "down_proj" in balanced
+    assert "o_proj" not in balanced
 
 
 @pytest.mark.parametrize("precision", ["int8", "int4"])

@@ -61,13 +61,13 @@ def test_refit_rounds_only_what_an_adapter_touches(
         with (bundle / "rank1" / "weights").open("r+b") as file:
             file.seek(200)
             file.write(b"damage")
-    rounded, original = set(), quantised.Integers.balance
+    rounded, original = set(), quantised._require_finite  # Every rounding ends in it.
 
-    def spy(recipe):
+    def spy(recipe, scales):
         rounded.update(part.path.split(".")[-2] for part in parameters(recipe))
-        return original(recipe)
+        return original(recipe, scales)
 
-    monkeypatch.setattr(quantised.Integers, "balance", spy)
+    monkeypatch.setattr(quantised, "_require_finite", spy)
     lora_graph.refit(bundle, adapter=new, out=bundle, verify=False)
     assert differences(contents(bundle), contents(tmp_path / "fresh")) == []
     assert {"q_proj", "down_proj", "o_proj"} <= rounded  # The old adapter is taken out, too.

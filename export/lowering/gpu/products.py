@@ -65,7 +65,7 @@ def _multiply(emit: Emitter, x: str, weight: fx.Node, expert: int | None = None)
         "MatMulNBits",
         *(x, matrix, narrowed(emit, rest[0])),
         domain=MICROSOFT,
-        bits=4 if isinstance(recipe, Int4) else 8,
+        bits=recipe.bits,
         block_size=recipe.group,
         K=features,
         N=out,
