@@ -53,6 +53,8 @@ def draft_manifest(
         encoder_decoder=source.encoder_decoder,
         task=source.task,
         slots_by_row=slots_by_row,
+        # int4 would gain a fifth of a short wait, and keep a fifth more memory.
+        packs_in_parallel=(known.precision, known.target) == ("int8", "cpu"),
         schedule=_schedule(ranks[0], encoder=False),
         shards=[_rank(part, rank.plan) for part, rank in zip(ranks, lowered, strict=True)],
         model=source.model,

@@ -22,7 +22,7 @@ class Bare:
         self.made_by = {node.output[0]: node for node in graph.node}
         self.pasts = {value.name: value for value in graph.input}
         self.operands, self.caches, self.nodes = {}, {}, []
-        products = [x for x in graph.node if x.op_type in ("MatMulNBits", "MatMulIntegerToFloat")]
+        products = [x for x in graph.node if x.op_type in ("MatMulNBits", "QGemm")]
         for node in graph.node:
             if node.op_type == "GroupQueryAttention":
                 self._add_attention(node)
@@ -40,11 +40,9 @@ class Bare:
         if node.op_type == "MatMulNBits":
             node.input[0] = self._operand("float32", helper.get_node_attr_value(node, "K"), is_head)
         else:
-            transpose = self.made_by[node.input[1]]
-            width = self.weights[transpose.input[0]].dims[1]
-            node.input[0] = self._operand("uint8", width, is_head)
-            node.input[2] = self._operand("float32", 1, is_head)
-            self.nodes.append(transpose)
+            node.input[0] = self._operand("uint8", self.weights[node.input[3]].dims[1], is_head)
+            if (zero_points := self.made_by[node.input[5]]) not in self.nodes:
+                self.nodes.append(zero_points)
         self.nodes.append(node)
 
     def _add_attention(self, node):
@@ -104,6 +102,8 @@ class Bare:
             name: np.ones((batch, 1 if is_head else new, width), dtype)
             for name, (dtype, width, is_head) in self.operands.items()
         }
+        # QGemm takes a matrix.
+        feeds |= {name: np.concatenate(x) for name, x in feeds.items() if x.dtype == np.uint8}
         feeds["last"] = np.full(batch, past + new - 1, np.int32)
         feeds["total"] = np.array(past + new, np.int32)
         for name, value in feeds.items():

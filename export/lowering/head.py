@@ -18,8 +18,9 @@ def two_steps(emit: Emitter, head: fx.Node, recipe: TwoStep) -> str:
     """The logits, less the head's bias."""
     x, weight, bias = args(head)
     codes, scales, *rough_parts, balance = emit.weight(weight)
-    rotated = integers.pad_and_rotate(emit, integers.balanced(emit, emit[x], balance), 3, recipe)
-    rough = integers.multiply(emit, [rotated], recipe.rough, *rough_parts)
+    balanced = integers.balanced(emit, emit[x], balance)
+    rotated = integers.pad_and_rotate(emit, balanced, [0, 0], recipe)
+    rough = integers.multiply(emit, rotated, recipe.rough, *rough_parts)
     merit = emit.op("Add", rough, _preference(emit, head, recipe))
     merit = emit.op("Add", merit, bias) if bias else merit
     _, best = emit.op_with_outputs(2, "TopK", merit, ints(SHORTLIST), sorted=0)

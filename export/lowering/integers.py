@@ -1,6 +1,8 @@
 """Products in integers. An input is balanced, rotated and rounded, and then multiplied."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from onnx import numpy_helper
@@ -11,6 +13,15 @@ from lora_graph.weights.quantised import Int4, Integers
 from lora_graph.weights.rotation import hadamard
 
 _ZERO = np.uint8(128)  # x86 has fast kernels only for unsigned inputs
+_ONE = np.float32(1)
+
+
+@dataclass(frozen=True)
+class Operand:
+    """What a product takes. If it has `steps`, it is a matrix of codes with a step for each row."""
+
+    values: str
+    steps: str | None = None
 
 
 def balanced(emit: Emitter, x: str, balance: str) -> str:
@@ -24,48 +35,50 @@ def unbalanced(emit: Emitter, x: str, balance: str) -> str:
     return plain
 
 
-def rotate(emit: Emitter, x: str, ndim: int, recipe: Integers) -> str:
-    """Of a value that is `recipe.rotated_width` wide."""
-    same, width, size = [0] * (ndim - 1), recipe.rotated_width, recipe.rotation
+def rotate(emit: Emitter, x: str, leading: Sequence[int], recipe: Integers) -> str:
+    """Of a value that is `recipe.rotated_width` wide. `leading` is as Reshape takes it."""
+    width, size = recipe.rotated_width, recipe.rotation
     if size == 1:
         return x
-    runs = emit.op("Reshape", x, ints(*same, width // size, size))
+    runs = emit.op("Reshape", x, ints(*leading, width // size, size))
     rotated = emit.op("MatMul", runs, hadamard(size).numpy())
-    return emit.op("Reshape", rotated, ints(*same, width))
+    return emit.op("Reshape", rotated, ints(*leading, width))
 
 
-def pad_and_rotate(emit: Emitter, x: str, ndim: int, recipe: Integers) -> str:
+def pad_and_rotate(emit: Emitter, x: str, leading: Sequence[int], recipe: Integers) -> str:
     if padding := recipe.rotated_width - recipe.shape[-1]:
         x = emit.op("Pad", x, ints(0, padding), None, ints(-1))
-    return rotate(emit, x, ndim, recipe)
+    return rotate(emit, x, leading, recipe)
 
 
-def operands(emit: Emitter, x: str, leading: Sequence[object], recipe: Integers) -> list[str]:
-    """What `multiply` takes of a balanced input, each with a row for each token.
+def operand(emit: Emitter, x: str, leading: Sequence[object], recipe: Integers) -> Operand:
+    """Of a balanced input.
 
     `leading` stands for the sizes of all axes but the last: equal ones must mean equal sizes.
     """
-    x = pad_and_rotate(emit, x, len(leading) + 1, recipe)
     if isinstance(recipe, Int4 | GroupedInt8):
-        return [x]
+        return Operand(pad_and_rotate(emit, x, [0] * len(leading), recipe))
+    rows = pad_and_rotate(emit, x, [-1], recipe)
     # Each token has its own step, so its result does not depend on the rest of the batch.
-    largest = emit.op("ReduceMax", emit.op("Abs", x), ints(-1))
-    step = emit.op("Mul", largest, np.float32(1 / 127))
-    zero = numpy_helper.from_array(np.array([_ZERO]))
-    zeros = emit.once(
-        ("zero points", *leading),
-        lambda: emit.op("ConstantOfShape", emit.op("Shape", step), value=zero),
-    )
-    block = recipe.rotated_width if leading else 0
-    return [emit.op("QuantizeLinear", x, step, zeros, axis=len(leading), block_size=block), step]
+    largest = emit.op("ReduceMax", emit.op("Abs", rows), ints(-1))
+    steps = emit.op("Mul", largest, np.float32(1 / 127))
+    zeros = emit.once(("zeros", *leading), lambda: _filled(emit, emit.op("Shape", steps), _ZERO))
+    layout = {"axis": 1, "block_size": recipe.rotated_width}
+    return Operand(emit.op("QuantizeLinear", rows, steps, zeros, **layout), steps)
 
 
-def multiply(emit: Emitter, x: Sequence[str], recipe: Integers, codes: str, scales: str) -> str:
-    """x Wᵀ. ONNX Runtime transposes and packs a weight once, as it loads."""
+def multiply(emit: Emitter, x: str, recipe: Integers, codes: str, scales: str) -> str:
+    """An operand's values times Wᵀ. ONNX Runtime packs a weight once, as it loads."""
     if isinstance(recipe, Int4 | GroupedInt8):
         # Level 4 rounds each group of inputs to 8 bits, and multiplies in integers.
-        sizes = {"K": recipe.rotated_width, "N": recipe.shape[-2], "block_size": recipe.group}
-        sizes |= {"bits": recipe.bits, "accuracy_level": 4}
-        return emit.op("MatMulNBits", *x, codes, scales, domain=MICROSOFT, **sizes)
-    (inputs, step), matrix = x, emit.op("Transpose", codes)
-    return emit.op("MatMulIntegerToFloat", inputs, matrix, step, scales, _ZERO, domain=MICROSOFT)
+        sizes: dict[str, Any] = {"K": recipe.rotated_width, "N": recipe.shape[-2]}
+        sizes |= {"bits": recipe.bits, "block_size": recipe.group, "accuracy_level": 4}
+        return emit.op("MatMulNBits", x, codes, scales, domain=MICROSOFT, **sizes)
+    # Of the 8-bit kernels only this takes W as it is stored. A transposed copy is slow to load.
+    count = ints(*emit.externals[scales].layout.shape)
+    zeros = emit.once(("zero points", *count), lambda: _filled(emit, count, np.int8(0)))
+    return emit.op("QGemm", x, _ONE, _ZERO, codes, scales, zeros, domain=MICROSOFT, transB=1)
+
+
+def _filled(emit: Emitter, shape: str | np.ndarray, value: np.generic) -> str:
+    return emit.op("ConstantOfShape", shape, value=numpy_helper.from_array(np.array([value])))

@@ -17,7 +17,7 @@ from lora_graph.graph.builder import is_buildable
 from lora_graph.graph.program import args, dtype_of, name_of, recipe_of, shape_of, unpack
 from lora_graph.passes.add_slots import slot
 from lora_graph.weights.grouped import GroupedInt8
-from lora_graph.weights.quantised import Int4, Int8, Integers, Quantised, TwoStep, UnbalancedInt4
+from lora_graph.weights.quantised import Int4, Integers, Quantised, TwoStep, UnbalancedInt4
 from lora_graph.weights.recipes import Recipe
 
 aten = torch.ops.aten
@@ -54,14 +54,19 @@ def _in_integers(emit: Emitter, node: fx.Node, recipe: Integers) -> str:
     codes, scales, *_, balance = emit.weight(weight)
     leading = [size if is_buildable(size) else x for size in shape_of(x)[:-1]]
     x = emit[x] if isinstance(recipe, UnbalancedInt4) else integers.balanced(emit, emit[x], balance)
-    inputs = integers.operands(emit, x, leading, recipe)
-    # MatMulNBits would round the inputs again for each piece.
-    if not isinstance(recipe, Int8) or not (sizes := _pieces(node)):
-        return integers.multiply(emit, inputs, recipe, codes, scales)
-    pieces = [
-        integers.multiply(emit, inputs, recipe, *emit.weight(weight, slice(*rows))[:2])
-        for rows in pairwise([0, *accumulate(sizes)])
-    ]
+    inputs = integers.operand(emit, x, leading, recipe)
+    if not inputs.steps:  # It stays whole, as its kernel would round the inputs for each piece.
+        return integers.multiply(emit, inputs.values, recipe, codes, scales)
+
+    def product(width: int, rows: slice | None = None) -> str:
+        sums = integers.multiply(emit, inputs.values, recipe, *emit.weight(weight, rows)[:2])
+        outer = emit.once(("outer", *leading), lambda: emit.op("Shape", x, end=-1))
+        shape = emit.once((outer, width), lambda: emit.op("Concat", outer, ints(width), axis=0))
+        return emit.op("Reshape", emit.op("Mul", sums, inputs.steps), shape, allowzero=1)
+
+    if not (sizes := _pieces(node)):
+        return product(recipe.shape[0])
+    pieces = [product(b - a, slice(a, b)) for a, b in pairwise([0, *accumulate(sizes)])]
     whole = emit.op("Concat", *pieces, axis=-1)  # never computed, as `split` finds the pieces
     emit.once(("pieces", whole), lambda: pieces)
     return whole
@@ -104,7 +109,7 @@ def embedding(node: fx.Node, emit: Emitter) -> str:
         return rows
     _, scales, *_, balance = emit.weight(table)
     rows = emit.op("Mul", rows, emit.op("Unsqueeze", emit.op("Gather", scales, ids), ints(-1)))
-    rows = integers.rotate(emit, rows, len(shape_of(node)), recipe)
+    rows = integers.rotate(emit, rows, [0] * len(shape_of(ids)), recipe)
     if recipe.rotated_width > recipe.shape[-1]:
         rows = emit.op("Slice", rows, ints(0), ints(recipe.shape[-1]), ints(-1))
     return emit.op("Mul", rows, balance)
@@ -119,19 +124,20 @@ def expert_linear(node: fx.Node, emit: Emitter) -> str:
         def shares(value: str) -> list[str]:
             return emit.op_with_outputs(experts, "Split", value, counts, axis=0)
 
-        if isinstance(recipe, Integers):
-            # All rows are made ready at once: an idle expert then costs a step only one node.
-            inputs = map(shares, integers.operands(emit, rows, [owners], recipe))
-            products = [
-                integers.multiply(emit, share, recipe, *emit.weight(weight, expert)[:2])
-                for expert, share in enumerate(zip(*inputs, strict=True))
-            ]
-        else:
+        if not isinstance(recipe, Integers):
             products = [
                 _in_floats(emit, share, emit.weight(weight, expert)[0], recipe)
                 for expert, share in enumerate(shares(rows))
             ]
-        return emit.op("Concat", *products, axis=0)
+            return emit.op("Concat", *products, axis=0)
+        # All rows are made ready at once: an idle expert then costs a step only one node.
+        inputs = integers.operand(emit, rows, [owners], recipe)
+        products = [
+            integers.multiply(emit, share, recipe, *emit.weight(weight, expert)[:2])
+            for expert, share in enumerate(shares(inputs.values))
+        ]
+        sums = emit.op("Concat", *products, axis=0)
+        return emit.op("Mul", sums, inputs.steps) if inputs.steps else sums
 
     return sorted_by_expert(node, emit, by_experts)
 

@@ -112,7 +112,7 @@ def _stored(recipe: Stored, block: Block) -> torch.Tensor:
         return torch.empty(sizes, dtype=recipe.dtype)
     strides, first, last = _flat(shape, block)
     if last + 1 - first == math.prod(sizes):
-        return _fetch(recipe, (first,), last + 1 - first).view(sizes).to(recipe.dtype)
+        return shared(_stretch, recipe, first, last + 1 - first).view(sizes)
     # Ranks that take different columns of the same rows share one read of those rows.
     start, stop = first - block[-1].start, last - block[-1].stop + 1 + shape[-1]
     if (stop - start) * recipe.stored_dtype.itemsize <= _WHOLE_ROWS_BYTES:
@@ -120,6 +120,10 @@ def _stored(recipe: Stored, block: Block) -> torch.Tensor:
         return rows.as_strided(sizes, strides, first - start).to(recipe.dtype)
     starts = first + np.dot(strides[:-1], np.indices(sizes[:-1]).reshape(len(sizes) - 1, -1))
     return _fetch(recipe, tuple(starts.tolist()), sizes[-1]).view(sizes).to(recipe.dtype)
+
+
+def _stretch(recipe: Stored, start: int, count: int) -> torch.Tensor:
+    return _fetch(recipe, (start,), count).to(recipe.dtype)
 
 
 def _fetch(recipe: Stored, starts: tuple[int, ...], count: int) -> torch.Tensor:

@@ -41,8 +41,8 @@ def encode(recipe: Recipe, block: Block) -> tuple[torch.Tensor, ...]:
 
 @singledispatch
 def decode(recipe: Recipe, stored: Sequence[Recipe], block: Block) -> torch.Tensor:
-    """A block of whole rows, from the recipe's parts as they lie in a file."""
-    return read_block(stored[0], block)
+    """A block of whole rows, from the recipe's parts as they lie in a file, in new memory."""
+    return read_block(stored[0], block).clone()
 
 
 def stored_parts(recipe: Recipe, file: Path, offsets: Sequence[int]) -> tuple[Stored, ...]:

@@ -169,8 +169,9 @@ def test_int8_leaves_no_balance_or_split_between_a_norm_and_its_products(tmp_pat
     lora_graph.compile(model, ranks=1, precision="int8", out=tmp_path / "b", verify=False)
     nodes = onnx.load(tmp_path / "b/rank0/model.onnx", load_external_data=False).graph.node
     normed = {node.output[0] for node in nodes if node.op_type.endswith("Normalization")}
-    assert [node.op_type for node in nodes if node.input[0] in normed] == ["Reshape"] * 3
-    assert "Split" not in {node.op_type for node in nodes}
+    readers = [node.op_type for node in nodes if node.input[0] in normed]
+    assert [kind for kind in readers if kind != "Shape"] == ["Reshape"] * 3
+    assert not {"Split", "Transpose"} & {node.op_type for node in nodes}
     expected = torch.from_numpy(tiny.logits(model, ids))
     assert error(run(tmp_path / "b", input_ids=ids), expected) < 0.04
 

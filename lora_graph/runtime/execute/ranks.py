@@ -16,7 +16,7 @@ from lora_graph.runtime.execute.device import Device, DeviceArray
 from lora_graph.runtime.execute.gpus import Gpu
 from lora_graph.runtime.execute.providers import CPU, Provider
 from lora_graph.runtime.execute.resident import DeviceStage
-from lora_graph.runtime.execute.sessions import open_session
+from lora_graph.runtime.execute.sessions import Packing, open_session
 from lora_graph.runtime.execute.stage import OpenStage
 
 
@@ -45,7 +45,7 @@ class Ranks:
         takes_turns: bool = False,
         threads: int | None = None,
         provider: Provider | None = None,
-        pack: bool = True,
+        packing: Packing | None = None,
     ) -> None:
         """Ranks in one process run as the bundle's joined graph, unless `staged`.
 
@@ -54,6 +54,7 @@ class Ranks:
         manifest = bundle.manifest
         self.transport, self.held = transport, transport.held_ranks(manifest.ranks)
         provider = provider or Provider()
+        packing = packing or ("parallel" if manifest.packs_in_parallel else "serial")
         provider.check_bundle(manifest)
         self.device, self.widest_step = None, provider.widest_step
         if isinstance(provider, Gpu):
@@ -66,7 +67,7 @@ class Ranks:
         alone = not takes_turns and (bool(joined) or len(self.held) == len(entry.schedule) == 1)
 
         def opened(file: Path, key: Callable[[str], str]) -> OpenStage:
-            session = open_session(file, threads, provider, alone=alone, pack=pack)
+            session = open_session(file, threads, provider, alone=alone, packing=packing)
             return (
                 DeviceStage(session, key, self.device) if self.device else OpenStage(session, key)
             )
@@ -98,7 +99,7 @@ class Ranks:
                 takes_turns=True,
                 threads=threads,
                 provider=provider,
-                pack=pack,
+                packing=packing,
             )
 
     def run(

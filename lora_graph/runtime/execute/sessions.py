@@ -4,12 +4,15 @@ import os
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
 import onnxruntime as ort
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 from lora_graph.errors import InputError
 from lora_graph.runtime.execute.providers import CPU, Provider
+
+Packing = Literal["none", "serial", "parallel"]
 
 _shared_threads: int | None = None
 
@@ -62,12 +65,13 @@ def open_session(
     provider: Provider | None = None,
     *,
     alone: bool = False,
-    pack: bool = True,
+    packing: Packing = "serial",
 ) -> ort.InferenceSession:
     """Open a graph as its file has it.
 
     Unless it runs `alone`, a session takes turns with others, and leaves them its cores and memory.
-    To `pack` float weights pays only in a session that runs many times.
+    To pack float weights pays only in a session that runs many times. Parallel `packing` keeps
+    every matrix as it was read until the last is packed.
     """
     check_threads(threads)
     options = ort.SessionOptions()
@@ -76,15 +80,17 @@ def open_session(
     options.execution_order = (
         ort.ExecutionOrder.PRIORITY_BASED
     )  # The file's, which keeps caches warm.
-    # Weights are cast and transposed once, at load; by default, only those under 1 GB.
+    # Weights are cast or transposed once, at load; by default, only those under 1 GB.
     options.add_session_config_entry("optimization.constant_folding_max_output_size_in_bytes", "0")
     if _shared_threads:
         options.use_per_session_threads = False
     else:
         # Given a count, ONNX Runtime also leaves the threads on the cores that we inherited.
         options.intra_op_num_threads = threads or usable_cores()
-    if not pack:
+    if packing == "none":
         options.add_session_config_entry("session.disable_prepacking", "1")
+    if packing == "parallel":
+        options.add_session_config_entry("session.prepack.enable_parallel", "1")
     provider = provider or Provider()
     if not alone:
         options.add_session_config_entry("session.force_spinning_stop", "1")

@@ -41,11 +41,11 @@ def run_steps(
     probe: Probe,
     adapters: Adapters,
     names: Sequence[str],
-    preference: np.ndarray | None = None,
+    optional: Arrays | None = None,
 ) -> Steps:
     """Each step's values, which the next may overwrite. Only a decoder's steps have feeds.
 
-    `preference` goes to a head in two steps, at every place.
+    A decoder's `optional` inputs, such as its head's preference, are fed at every place.
     """
     decoder = runner.manifest.decoder
     if decoder is None:
@@ -62,10 +62,8 @@ def run_steps(
             yield None, runner.encode(memory.source, early, adapter)
     for feed in probe.feeds() if names else ():
         parts = feed.past, feed.tokens(ids), feed.wanted, by_row, memories or [None] * len(ids)
-        rows, extra = list(map(Row, *parts)), {}
-        if decoder.preference and preference is not None:
-            places = max(1, *map(len, feed.wanted))
-            extra[decoder.preference] = np.tile(preference, (len(rows), places, 1))
+        rows, places = list(map(Row, *parts)), max(1, *map(len, feed.wanted))
+        extra = {name: np.tile(x, (len(rows), places, 1)) for name, x in (optional or {}).items()}
         yield feed, runner.run(pool, Step(rows), tuple(names), extra)
 
 

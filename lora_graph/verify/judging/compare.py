@@ -93,22 +93,22 @@ class Comparison:
         return max(self.limit, self.tolerance.allowed(error))
 
 
-def preference(manifest: Manifest) -> np.ndarray | None:
-    """What makes a head in two steps score the same tokens finely at every place."""
+def preference(manifest: Manifest) -> Outputs:
+    """The input that makes a head in two steps score the same tokens finely at every place."""
     if not (manifest.decoder and manifest.decoder.preference and manifest.vocab_layout):
-        return None
+        return {}
     shifts = np.zeros(size := manifest.vocab_layout.vocab_size, np.float32)
     shifts[np.linspace(0, size - 1, _FINE_TOKENS).astype(int)] = 1e9
-    return shifts
+    return {manifest.decoder.preference: shifts}
 
 
 def finely_scored(manifest: Manifest, outputs: Outputs) -> Outputs:
-    if (shifts := preference(manifest)) is None:
-        return outputs
-    return {
-        name: rows[:, shifts > 0] if is_logits(manifest, name) else rows
-        for name, rows in outputs.items()
-    }
+    for shifts in preference(manifest).values():
+        outputs = {
+            name: rows[:, shifts > 0] if is_logits(manifest, name) else rows
+            for name, rows in outputs.items()
+        }
+    return outputs
 
 
 def worst_errors(

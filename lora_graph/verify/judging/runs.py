@@ -20,7 +20,7 @@ from lora_graph.runtime.record.probe import Outputs, Probe
 from lora_graph.verify.judging.compare import Comparison, Mismatch, preference
 from lora_graph.verify.judging.rounding import judge_kernels
 from lora_graph.verify.probes.forms import Form, Names, RanksDisagree
-from lora_graph.verify.twin.build import twin_of
+from lora_graph.verify.twin.build import Twin, twin_of
 from lora_graph.verify.twin.floats import Floats
 
 BATCH = 1  # the probe that has several rows
@@ -134,29 +134,27 @@ class Runs:
         return self._plain.run(self._probes[:_MEASURED])
 
     def _twin(self, staged: bool, with_floats: bool) -> Results | None:
-        shifts = preference(self.bundle.manifest)
         with twin_of(self.bundle, staged, self.floats if with_floats else ()) as twin:
-            if not twin.differs and shifts is None:
+            if not twin.differs and not preference(self.bundle.manifest):
                 return None
-            totals = {name: np.zeros((1, 1), np.float32) for name in twin.kernels}
-            results = self._results(self._on_all_cores(twin.bundle, staged), shifts, totals)
-            judge_kernels(twin, totals)
-            return results
+            return self._results(self._on_all_cores(twin.bundle, staged), twin)
 
     def _on_all_cores(self, bundle: Bundle, staged: bool) -> Form:
         form = Form(bundle, staged)
         self._alone.wait()
         return form
 
-    def _results(
-        self, form: Form, shifts: np.ndarray | None = None, totals: Outputs | None = None
-    ) -> Results:
-        """`totals` are of the first probe, which has no padding."""
+    def _results(self, form: Form, twin: Twin | None = None) -> Results:
+        """A twin's kernels are tried on the first probe, which has no padding."""
+        shifts, untried = (preference(form.manifest), twin.untried) if twin else ({}, {})
+        totals = {name: np.zeros((1, 1), np.float32) for name in (twin.kernels if twin else ())}
 
         def outputs(probe: Probe, adapters: Names) -> Outputs:
             if self._stopped.is_set():
                 raise CancelledError
-            return form.outputs(probe, adapters, shifts, totals if probe is self._probes[0] else {})
+            if probe is self._probes[0]:
+                return form.outputs(probe, adapters, shifts, totals)
+            return form.outputs(probe, adapters, shifts | untried)
 
         results = Results()
         for each in self.comparisons:
@@ -167,4 +165,6 @@ class Runs:
                 except RanksDisagree as error:
                     raise Mismatch(each, probe, error.problem) from None
         results.mixed = [outputs(self._probes[BATCH], names) for names in self.mixtures()]
+        if twin:
+            judge_kernels(twin, totals)
         return results

@@ -4,8 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-
 from lora_graph.errors import VerificationError
 from lora_graph.manifest import Manifest
 from lora_graph.manifest.bundle import rank_name
@@ -46,10 +44,10 @@ class Form:
     def __init__(self, bundle: Bundle, staged: bool, threads: int | None = None) -> None:
         self.bundle, self.manifest, self.staged = bundle, bundle.manifest, staged
         # Float weights stay mapped. Integer kernels crawl unless theirs are packed.
-        pack = self.manifest.precision in ("int8", "int4")
+        packing = "serial" if self.manifest.precision in ("int8", "int4") else "none"
         is_small = sum(shard.weights_size for shard in self.manifest.shards) < _SMALL
         threads = shared_threads() or (1 if is_small else threads)
-        options: dict[str, Any] = {"pack": pack, "threads": threads}
+        options: dict[str, Any] = {"packing": packing, "threads": threads}
         with self._running():
             ranks = Ranks(bundle, self.manifest, Transport(), staged=staged, **options)
         self._runner = Runner(self.manifest, ranks)
@@ -58,7 +56,7 @@ class Form:
         self,
         probe: Probe,
         adapters: Names = (None,),
-        preference: np.ndarray | None = None,
+        optional: Outputs | None = None,
         totals: Outputs | None = None,
     ) -> Outputs:
         """Rank 0's. Under MPI each rank answers for itself, so the others' must be the same.
@@ -70,7 +68,7 @@ class Form:
         copies = {(rank, name): rank_name(rank, name) for rank in others for name in names}
         pieces = self._local_logits()
         asked = [*names, *copies.values(), *pieces]
-        found = self.values(probe, asked, adapters, preference, totals)
+        found = self.values(probe, asked, adapters, optional, totals)
         for (rank, name), key in copies.items():
             if not alike(found[name], found[key]):
                 raise RanksDisagree(probe, rank, name)
@@ -95,13 +93,13 @@ class Form:
         probe: Probe,
         names: Sequence[str],
         adapters: Names = (None,),
-        preference: np.ndarray | None = None,
+        optional: Outputs | None = None,
         totals: Outputs | None = None,
     ) -> Outputs:
         totals = totals or {}
         with self._running():
             asked = [*names, *totals]
-            steps = run_steps(self._runner, probe, self._adapters(adapters), asked, preference)
+            steps = run_steps(self._runner, probe, self._adapters(adapters), asked, optional)
             return compared_places(probe, names, _adding_up(steps, totals))
 
     def _adapters(self, names: Names) -> list[Adapter | None]:

@@ -187,7 +187,7 @@ def _unfolded(recipe: Recipe) -> Recipe:
 
 @read_block.register
 def _read_with_errors(recipe: _WithErrors, block: Block) -> torch.Tensor:
-    values = read_block(recipe.source, block).clone()
+    values = exact = read_block(recipe.source, block)
     for piece in recipe.pieces if 0 not in extent(block) else []:
         error, places = piece.values, []
         for dim, (indices, span) in enumerate(zip(piece.at, block, strict=True)):
@@ -197,7 +197,12 @@ def _read_with_errors(recipe: _WithErrors, block: Block) -> torch.Tensor:
             error = select(error, dim, kept)
             places.append(indices[kept] - span.start)
         else:
-            if all((np.diff(place) == 1).all() for place in places):
+            is_box = all((np.diff(place) == 1).all() for place in places)
+            if is_box and error.shape == values.shape:
+                values = values + read(error)
+                continue
+            values = values.clone() if values is exact else values
+            if is_box:
                 values[tuple(slice(x[0], x[-1] + 1) for x in places)].add_(read(error))
             else:
                 values[tuple(map(torch.from_numpy, np.ix_(*places)))] += read(error)

@@ -35,7 +35,7 @@ class RoundedWeight(Derived):
     def compare(self, rows: Block) -> tuple[torch.Tensor, torch.Tensor]:
         """The exact values of whole rows, and their errors."""
         exact = read_block(self.source, rows)
-        error = decode(self.recipe, self.copies[0], rows) - exact
+        error = decode(self.recipe, self.copies[0], rows).sub_(exact)
         self.squared += torch.linalg.vector_norm(error).item() ** 2
         self.allowed += (self._limit * torch.linalg.vector_norm(exact).item()) ** 2
         self.allowed += isinstance(self.recipe, Half) * _HALF_STEP**2 * exact.numel()

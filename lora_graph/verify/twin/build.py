@@ -16,7 +16,7 @@ from lora_graph.manifest.bundle import rank_folder, rank_name
 from lora_graph.runtime.bundle import Bundle
 from lora_graph.verify.twin.edit import Edit, module_of
 from lora_graph.verify.twin.floats import Floats, use_floats
-from lora_graph.verify.twin.products import RULES
+from lora_graph.verify.twin.products import RULES, TRIED
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
 
@@ -35,6 +35,8 @@ class Twin:
     differs: bool = False
     # Outputs [kernels, 2]: the squares of each one's error and of its result. With their modules.
     kernels: dict[str, list[str]] = field(default_factory=dict)
+    # The optional inputs with which a step tries no kernel.
+    untried: dict[str, np.ndarray] = field(default_factory=dict)
     taps: dict[str, Tap] = field(default_factory=dict)
 
 
@@ -61,6 +63,7 @@ def twin_of(
                 if edit.rivals:
                     edit.expose(_squares(edit), name := f"/kernels/{index}")
                     twin.kernels[_key(rank, name)] = [module for module, _, _ in edit.rivals]
+                    twin.untried[_key(rank, TRIED)] = np.zeros(1, np.int64)
                 for module, value in values:
                     edit.expose(value, name := f"/tap/{len(twin.taps)}")
                     twin.taps[_key(rank, name)] = Tap(module, numbers[rank, module])

@@ -9,22 +9,41 @@ from onnx import TensorProto
 
 from lora_graph.verify.twin.edit import Edit, integer, module_of
 
+TRIED = "/tried"  # an optional input: on how many rows the kernels are tried
+
 _MICROSOFT = "com.microsoft"
 _FIRST = np.array([0], np.int64)
-_TRIED_ROWS = np.array([8], np.int64)  # of each step
+_TRIED_ROWS = np.full((1, 1, 1), 8, np.int64)  # of each step
 _FINER = 254  # What rounding leaves is half a step at most, and the codes reach 127.
 _DIGITS = 3  # of 8 bits each, which come to fp32's own
 
 
 def _in_bytes(edit: Edit, node: onnx.NodeProto) -> str:
     """The very kernel multiplies x's codes, and then the codes of what they left over."""
+    codes, _, zero, matrix, scales, _ = node.input
+    digits = _digits(edit, codes)
+    if matrix in edit.unrounded:
+        x = _unrounded(edit, digits, zero)
+        product = edit.op("FusedMatMul", x, matrix, domain=_MICROSOFT, transB=1)
+        return edit.op("Mul", product, scales)
+    sums = edit.like(node, edit.op("Flatten", digits, axis=2))[0]
+    shape = edit.op("Concat", np.array([_DIGITS, -1]), edit.op("Shape", scales), axis=0)
+    return _number(edit, edit.op("Reshape", sums, shape))
+
+
+def _in_bytes_of_format_1(edit: Edit, node: onnx.NodeProto) -> str:
+    """A refit keeps a stored bundle's graphs, whose kernel applies the inputs' steps itself."""
     codes, matrix, step, scales, zero, *_ = node.input
     digits, source = _digits(edit, codes), edit.makers.get(matrix)
     if (source.input[0] if source else matrix) not in edit.unrounded:
         return _number(edit, edit.like(node, digits)[0])
-    signed = edit.op("Sub", *(edit.op("Cast", x, to=TensorProto.FLOAT) for x in (digits, zero)))
-    x = edit.op("Mul", _number(edit, signed), step)
+    x = edit.op("Mul", _unrounded(edit, digits, zero), step)
     return edit.op("Mul", edit.op("MatMul", x, matrix), scales)
+
+
+def _unrounded(edit: Edit, digits: str, zero: str) -> str:
+    signed = edit.op("Sub", *(edit.op("Cast", x, to=TensorProto.FLOAT) for x in (digits, zero)))
+    return _number(edit, signed)
 
 
 def _digits(edit: Edit, codes: str) -> str:
@@ -69,7 +88,16 @@ def _in_blocks(edit: Edit, node: onnx.NodeProto) -> str | None:
 
 def _first_rows(edit: Edit, x: str, width: int) -> str:
     rows = edit.op("Reshape", x, np.array([-1, width], np.int64))
-    return edit.op("Slice", rows, _FIRST, _TRIED_ROWS, _FIRST)
+    return edit.op("Slice", rows, _FIRST, edit.once("tried rows", lambda: _tried(edit)), _FIRST)
 
 
-RULES = {"MatMulIntegerToFloat": _in_bytes, "MatMulNBits": _in_blocks}
+def _tried(edit: Edit) -> str:
+    by_place = edit.optional_input(TRIED, _TRIED_ROWS)
+    return edit.op("Unsqueeze", edit.op("ReduceMax", by_place, keepdims=0), _FIRST)
+
+
+RULES = {
+    "QGemm": _in_bytes,
+    "MatMulIntegerToFloat": _in_bytes_of_format_1,
+    "MatMulNBits": _in_blocks,
+}
