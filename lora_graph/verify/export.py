@@ -22,7 +22,6 @@ from lora_graph.verify.judging import limits
 from lora_graph.verify.judging.blame import first_difference
 from lora_graph.verify.judging.compare import Comparison, Mismatch, require_finite
 from lora_graph.verify.judging.effect import judge_folded, judge_kept
-from lora_graph.verify.judging.rounding import measure_loss
 from lora_graph.verify.judging.runs import KEPT_PROBES, Runs
 from lora_graph.verify.judging.trial import Findings, Trial
 from lora_graph.verify.probes.accepted import accepted
@@ -153,18 +152,17 @@ def _failure(runs: Runs, mismatch: Mismatch) -> VerificationError:
 
 def _verdict(runs: Runs, found: Findings) -> Verdict:
     bundle, (main, *kept), sharp = runs.bundle, runs.comparisons, found.sharp.by_adapter
-    verdict = Verdict(probes=len(main.probes), max_error=main.error)
     if bundle.manifest.precision == "fp32":
-        verdict.limit = main.limit
+        verdict = Verdict(probes=len(main.probes), max_error=main.error, limit=main.limit)
     else:
+        verdict = runs.loss()
         verdict.graph_error, verdict.graph_limit = main.error, main.limit
-        measure_loss(verdict, bundle.manifest, found.actual.by_adapter[None], runs.exact())
     if main.limit > main.tolerance.floor:
         verdict.notes.append(
             f"This model amplifies {main.tolerance.arithmetic}'s rounding in torch too, so its "
             f"limit is above the usual {main.tolerance.floor:.0e}."
         )
-    judge_folded(verdict, main, sharp[None][0], bundle)
+    judge_folded(verdict, main, sharp[None][0], runs)
     for each in kept:
         judge_kept(verdict, each, main, (sharp[each.adapter], sharp[None]))
     return verdict

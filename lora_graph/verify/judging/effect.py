@@ -6,23 +6,21 @@ import numpy as np
 
 from lora_graph.errors import VerificationError
 from lora_graph.manifest.verdict import Verdict
-from lora_graph.runtime.bundle import Bundle
 from lora_graph.runtime.record.measure import plain, root_mean_square
 from lora_graph.runtime.record.probe import Outputs
 from lora_graph.verify.judging.compare import Comparison, finely_scored
 from lora_graph.verify.judging.limits import SLOPE_TOLERANCE, SMALLEST_EFFECT
-from lora_graph.weights.serial import Parameters
-from lora_graph.weights.survival import stored_slope
+from lora_graph.verify.judging.runs import Runs
 
 Change = tuple[Sequence[Outputs], Sequence[Outputs]]  # with the adapter, and without
 
 
-def judge_folded(verdict: Verdict, main: Comparison, actual: Outputs, bundle: Bundle) -> None:
+def judge_folded(verdict: Verdict, main: Comparison, actual: Outputs, runs: Runs) -> None:
     """`actual` is what the first probe gave."""
     without_adapter, source = main.eager.reference.without_adapter, main.eager.source
     if main.manifest.precision != "fp32":
         # Rounding may drown the effect in the outputs, but averages out over the weights.
-        stored = stored_slope(bundle.path, Parameters(source.weights, source.updates))
+        stored = runs.stored_slope()
         if stored is None and not source.updates:
             return
         is_clear = stored is not None and 4 * stored.standard_error < SLOPE_TOLERANCE

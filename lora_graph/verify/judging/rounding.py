@@ -40,11 +40,12 @@ def judge_rounded_inputs(
 
 
 def measure_loss(
-    verdict: Verdict, manifest: Manifest, actual: Sequence[Outputs], expected: Sequence[Outputs]
-) -> None:
+    manifest: Manifest, actual: Sequence[Outputs], expected: Sequence[Outputs]
+) -> Verdict:
     """How far the bundle, as it runs, is from the model as it was trained, on the first probes."""
-    actual = actual[: len(expected)]
-    verdict.max_error = float(worst_errors(manifest, actual, expected, "largest").max())
+    probes, actual = len(actual), actual[: len(expected)]
+    largest = float(worst_errors(manifest, actual, expected, "largest").max())
+    verdict = Verdict(probes=probes, max_error=largest)
     verdict.rms_error = float(worst_errors(manifest, actual, expected, "rms").max())
     verdict.rms_limit = UNRELATED
     if decoder := manifest.decoder:
@@ -58,3 +59,4 @@ def measure_loss(
         if not verdict.rms_error <= UNRELATED:
             raise VerificationError(f"Nothing is left of the model's outputs. {coarse}")
         verdict.notes.append(coarse)
+    return verdict

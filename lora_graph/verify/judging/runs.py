@@ -14,14 +14,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from lora_graph.manifest.verdict import Verdict
 from lora_graph.runtime.bundle import Bundle
 from lora_graph.runtime.execute.sessions import usable_cores
 from lora_graph.runtime.record.probe import Outputs, Probe
 from lora_graph.verify.judging.compare import Comparison, Mismatch, preference
-from lora_graph.verify.judging.rounding import judge_kernels
+from lora_graph.verify.judging.rounding import judge_kernels, measure_loss
 from lora_graph.verify.probes.forms import Form, Names, RanksDisagree
 from lora_graph.verify.twin.build import Twin, twin_of
 from lora_graph.verify.twin.floats import Floats
+from lora_graph.weights.serial import Parameters
+from lora_graph.weights.survival import Slope, stored_slope
 
 BATCH = 1  # the probe that has several rows
 KEPT_PROBES = BATCH + 1  # A kept adapter has no part in what the later ones test.
@@ -68,7 +71,8 @@ class Runs:
         self._stopped.clear()
         self._begun(self._stages)
         if self._rounds:
-            self._begun(self._exact)
+            self._begun(self._loss)
+            self._begun(self._slope)
             self._begun(self._twin, True, True)
         if self.bundle.manifest.joined:
             self._begun(self._joined)
@@ -103,9 +107,12 @@ class Runs:
         """None if the twin would be the bundle itself."""
         return self._begun(self._twin, staged, with_floats).result()
 
-    def exact(self) -> list[Outputs]:
-        """What the model gives on the first probes with its own weights."""
-        return self._begun(self._exact).result()
+    def loss(self) -> Verdict:
+        """Of rounding, against the model with its own weights."""
+        return self._begun(self._loss).result()
+
+    def stored_slope(self) -> Slope | None:
+        return self._begun(self._slope).result()
 
     def mixtures(self) -> list[Names]:
         """Adapters for the rows of one batch, so that each kept one runs beside the plain model."""
@@ -130,8 +137,13 @@ class Runs:
     def _joined(self) -> Results:
         return self._results(self._on_all_cores(self.bundle, staged=False))
 
-    def _exact(self) -> list[Outputs]:
-        return self._plain.run(self._probes[:_MEASURED])
+    def _loss(self) -> Verdict:
+        actual = self.stages().by_adapter[None]  # They have run before this.
+        return measure_loss(self.bundle.manifest, actual, self._plain.run(self._probes[:_MEASURED]))
+
+    def _slope(self) -> Slope | None:
+        source = self._plain.source
+        return stored_slope(self.bundle.path, Parameters(source.weights, source.updates))
 
     def _twin(self, staged: bool, with_floats: bool) -> Results | None:
         with twin_of(self.bundle, staged, self.floats if with_floats else ()) as twin:
