@@ -119,11 +119,12 @@ def _unrotated(user: fx.Node, matrix: Recipe, is_sensitive: bool) -> GroupedInt8
 def _is_small(program: fx.GraphModule, matrix: GroupedInt8 | Int4) -> bool:
     """Whether the operators before its product would weigh on a step of one token.
 
-    An encoder takes many tokens at once, and experts share those operators.
+    An encoder takes many tokens at once, and experts share those operators. All ranks' pieces
+    count, so that a model's accuracy does not depend on its split.
     """
     known = facts(program)
     takes_single_tokens = bool(known.decoder and known.decoder.cached) and not known.has_encoder
-    size = math.prod(matrix.shape) * matrix.bits // 8
+    size = known.ranks * math.prod(matrix.shape) * matrix.bits // 8
     return takes_single_tokens and len(matrix.shape) == 2 and size < _FEW_BYTES
 
 

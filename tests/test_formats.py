@@ -41,6 +41,15 @@ def test_a_stored_bundle_of_integers_verifies_and_is_refitted_under_its_own_grap
     assert "afresh" not in capsys.readouterr().err
 
 
+def test_a_stored_llama_with_small_matrices_verifies_and_is_refitted(tmp_path, capsys):
+    stored = FORMATS / "2" / "llama"
+    assert cli.main(["verify", str(stored / "int4-bundle")]) == 0
+    sources = {"model": stored / "base", "adapter": stored / "adapter"}
+    manifest = lora_graph.refit(stored / "int4-bundle", out=tmp_path / "refitted", **sources)
+    assert manifest.verdict.adapter_slope == pytest.approx(1, abs=0.1)
+    assert "afresh" not in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8", "int4"])
 @pytest.mark.parametrize("version", VERSIONS)
 def test_a_stored_bundle_keeps_its_adapter_and_takes_more(version, precision, tmp_path, capsys):

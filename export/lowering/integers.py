@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from onnx import numpy_helper
@@ -63,16 +62,16 @@ def operand(emit: Emitter, x: str, leading: Sequence[object], recipe: Integers) 
     largest = emit.op("ReduceMax", emit.op("Abs", rows), ints(-1))
     steps = emit.op("Mul", largest, np.float32(1 / 127))
     zeros = emit.once(("zeros", *leading), lambda: _filled(emit, emit.op("Shape", steps), _ZERO))
-    layout = {"axis": 1, "block_size": recipe.rotated_width}
-    return Operand(emit.op("QuantizeLinear", rows, steps, zeros, **layout), steps)
+    codes = emit.op("QuantizeLinear", rows, steps, zeros, axis=1, block_size=recipe.rotated_width)
+    return Operand(codes, steps)
 
 
 def multiply(emit: Emitter, x: str, recipe: Integers, codes: str, scales: str) -> str:
     """An operand's values times Wᵀ. ONNX Runtime packs a weight once, as it loads."""
     if isinstance(recipe, Int4 | GroupedInt8):
         # Level 4 rounds each group of inputs to 8 bits, and multiplies in integers.
-        sizes: dict[str, Any] = {"K": recipe.rotated_width, "N": recipe.shape[-2]}
-        sizes |= {"bits": recipe.bits, "block_size": recipe.group, "accuracy_level": 4}
+        sizes = {"K": recipe.rotated_width, "N": recipe.shape[-2], "block_size": recipe.group}
+        sizes |= {"bits": recipe.bits, "accuracy_level": 4}
         return emit.op("MatMulNBits", x, codes, scales, domain=MICROSOFT, **sizes)
     # Of the 8-bit kernels only this takes W as it is stored. A transposed copy is slow to load.
     count = ints(*emit.externals[scales].layout.shape)

@@ -189,6 +189,14 @@ def test_int4_rotates_only_a_language_models_large_matrices(width, rotated, tmp_
     assert "o_proj" not in balanced
 
 
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_int4s_small_matrices_take_any_width(ranks, tmp_path):
+    model = tiny.model(num_hidden_layers=1, hidden_size=72, intermediate_size=131)
+    verdict = lora_graph.compile(model, ranks=ranks, precision="int4", out=tmp_path / "b").verdict
+    assert verdict.graph_error < 1e-4
+    assert verdict.rms_error < 0.3
+
+
 @pytest.mark.parametrize("precision", ["int8", "int4"])
 @pytest.mark.parametrize("shape", [(64,), (1, 64), (3, 2, 5, 64)])
 def test_an_input_may_have_any_number_of_axes_and_a_row_of_zeros(precision, shape, tmp_path):
