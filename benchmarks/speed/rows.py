@@ -76,7 +76,7 @@ def steps(model, precision):
     row, small = partial(_row, model, precision), model.name == "135M"
     with ExitStack() as stack:
         workers, loading = _open_all(stack, model, precision)
-        yield from map(row, (PREFILL, DECODE), _in_turns(_each(workers, _steps), 7 if small else 3))
+        yield from map(row, (PREFILL, DECODE), _in_turns(_each(workers, _steps), 7 if small else 5))
         for worker in workers.values():
             worker("generate", _prompts("warm", 8, 8), 2)
         yield row(EIGHT, *_in_turns(_each(workers, _eight), 3 if small else 1))
@@ -86,7 +86,7 @@ def steps(model, precision):
 def long(model, precision):
     with ExitStack() as stack:
         workers, _ = _open_all(stack, model, precision)
-        figures = _in_turns(_each(workers, _steps, length=4000), 1)
+        figures = _in_turns(_each(workers, _steps, length=4000), 3)
         yield from map(partial(_row, model, precision), (LONG_PREFILL, LONG_DECODE), figures)
 
 
@@ -130,7 +130,7 @@ def fresh(model, precision):
     with Worker("ours", model.ours(precision)) as worker:
         jobs = {"ours": partial(answer, worker, True), "own": partial(answer, worker, False)}
         title = "Decode step on fresh text with speculation, against without"
-        yield _row(model, precision, title, *_in_turns(jobs, 3), target=0.95)
+        yield _row(model, precision, title, *_in_turns(jobs, 7), target=0.95)
 
 
 def export(model, precision):

@@ -41,7 +41,7 @@ _WHOLE_ROWS_BYTES = 16 << 20
 _FEW_RUNS = 8
 _RECENT_RESULTS = 4
 
-_caches: ContextVar[tuple[Callable[..., Any], ...]] = ContextVar("caches", default=(call, call))
+_caches: ContextVar[tuple[Callable[..., Any], ...]] = ContextVar("caches", default=(call,) * 3)
 
 
 def read(recipe: Recipe) -> torch.Tensor:
@@ -88,7 +88,7 @@ def blocks(shape: Shape, width: int | None = None) -> Iterator[Block]:
 @contextmanager
 def sharing() -> Iterator[None]:
     """Let the reads inside reuse each other's work. Files may change once it ends."""
-    token = _caches.set((lru_cache(_RECENT_RESULTS)(call), cache(call)))
+    token = _caches.set((lru_cache(_RECENT_RESULTS)(call), cache(call), lru_cache(1)(call)))
     try:
         yield
     finally:
@@ -105,6 +105,11 @@ def remembered(compute: Callable[..., Result], *args: Hashable) -> Result:
     return _caches.get()[1](compute, *args)
 
 
+def _repeated(compute: Callable[..., Result], *args: Hashable) -> Result:
+    """Inside `sharing`, only the last result is kept: more would crowd the processor's cache."""
+    return _caches.get()[2](compute, *args)
+
+
 @read_block.register
 def _stored(recipe: Stored, block: Block) -> torch.Tensor:
     shape, sizes = recipe.shape, extent(block)
@@ -112,7 +117,7 @@ def _stored(recipe: Stored, block: Block) -> torch.Tensor:
         return torch.empty(sizes, dtype=recipe.dtype)
     strides, first, last = _flat(shape, block)
     if last + 1 - first == math.prod(sizes):
-        return shared(_stretch, recipe, first, last + 1 - first).view(sizes)
+        return _repeated(_stretch, recipe, first, last + 1 - first).view(sizes)
     # Ranks that take different columns of the same rows share one read of those rows.
     start, stop = first - block[-1].start, last - block[-1].stop + 1 + shape[-1]
     if (stop - start) * recipe.stored_dtype.itemsize <= _WHOLE_ROWS_BYTES:
