@@ -83,8 +83,8 @@ def _integers(program: fx.GraphModule, rank: int, users: list[fx.Node]) -> Round
     if facts(program).precision == "int4":
         sensitive = _sensitive(program, users)
         for node in exact.keys() - tables.keys():
-            if _is_small(program, plain := _unrotated(node, exact[node], node in sensitive)):
-                rounded[node] = plain
+            if _is_small(program, exact[node], bits=8 if node in sensitive else 4):
+                rounded[node] = _unrotated(node, exact[node], node in sensitive)
             elif node not in sensitive:
                 rounded[node] = RotatedInt4(exact[node], _group(exact[node]))
         decoder = facts(program).decoder
@@ -116,7 +116,7 @@ def _unrotated(user: fx.Node, matrix: Recipe, is_sensitive: bool) -> GroupedInt8
     return (UnbalancedInt4 if follows_attention else Int4)(matrix, _INT4_GROUPS[-1])
 
 
-def _is_small(program: fx.GraphModule, matrix: GroupedInt8 | Int4) -> bool:
+def _is_small(program: fx.GraphModule, matrix: Recipe, bits: int) -> bool:
     """Whether the operators before its product would weigh on a step of one token.
 
     An encoder takes many tokens at once, and experts share those operators. All ranks' pieces
@@ -124,7 +124,7 @@ def _is_small(program: fx.GraphModule, matrix: GroupedInt8 | Int4) -> bool:
     """
     known = facts(program)
     takes_single_tokens = bool(known.decoder and known.decoder.cached) and not known.has_encoder
-    size = known.ranks * math.prod(matrix.shape) * matrix.bits // 8
+    size = known.ranks * math.prod(matrix.shape) * bits // 8
     return takes_single_tokens and len(matrix.shape) == 2 and size < _FEW_BYTES
 
 

@@ -19,6 +19,7 @@ from lora_graph.verify.probes.draw import draw_probes
 from lora_graph.verify.probes.forms import Form
 from lora_graph.verify.reference.eager import Eager
 from lora_graph.verify.reference.lockstep import in_lockstep
+from lora_graph.verify.twin.build import twin_of
 from lora_graph.weights.lazy import Lazy
 from lora_graph.weights.read import read_block
 from lora_graph.weights.recipes import Derived, Values
@@ -111,6 +112,21 @@ def test_a_four_bit_kernel_past_its_limit_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(rounding, "KERNEL_ERROR", 1e-4)
     with pytest.raises(VerificationError, match=r"integer product of model\.layers\.0\."):
         lora_graph.compile(tiny.model(num_hidden_layers=1), precision="int4", out=tmp_path / "b")
+
+
+@pytest.mark.parametrize("staged", [True, False])
+def test_a_twin_tries_its_kernels_unless_it_is_told_not_to(staged, tmp_path):
+    model = tiny.model(num_hidden_layers=1)
+    manifest = lora_graph.compile(model, precision="int4", out=tmp_path / "b", verify=False)
+    probe = draw_probes(open_source(model), manifest)[0][0]
+    with twin_of(Bundle(tmp_path / "b"), staged, ()) as twin:
+        form = Form(twin.bundle, staged)
+        tried, untried = (dict.fromkeys(twin.kernels, 0) for _ in range(2))
+        expected = form.outputs(probe, totals=tried)
+        torch.testing.assert_close(form.outputs(probe, [None], twin.untried, untried), expected)
+    assert tried
+    assert all(squares.all() for squares in tried.values())
+    assert not any(squares.any() for squares in untried.values())
 
 
 @pytest.mark.parametrize("staged", [True, False])
