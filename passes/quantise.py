@@ -28,7 +28,7 @@ from lora_graph.graph.program import (
     tidy,
     unpack,
 )
-from lora_graph.weights.grouped import GPU_GROUP, GroupedInt8
+from lora_graph.weights.grouped import GPU_GROUP, GroupedInt8, InGroups
 from lora_graph.weights.quantised import (
     Half,
     Int4,
@@ -107,7 +107,7 @@ def _integers_for_gpu(program: fx.GraphModule, users: list[fx.Node]) -> Rounded:
     }
 
 
-def _unrotated(user: fx.Node, matrix: Recipe, is_sensitive: bool) -> GroupedInt8 | Int4:
+def _unrotated(user: fx.Node, matrix: Recipe, is_sensitive: bool) -> InGroups:
     """In the smallest groups. Attention gives averages, which gain nothing from a balance."""
     if is_sensitive:
         return GroupedInt8(matrix, _INT4_GROUPS[-1])

@@ -7,8 +7,8 @@ import numpy as np
 from onnx import numpy_helper
 
 from lora_graph.export.lowering.emitter import MICROSOFT, Emitter, ints
-from lora_graph.weights.grouped import GroupedInt8
-from lora_graph.weights.quantised import Int4, Integers
+from lora_graph.weights.grouped import InGroups
+from lora_graph.weights.quantised import Integers
 from lora_graph.weights.rotation import hadamard
 
 _ZERO = np.uint8(128)  # x86 has fast kernels only for unsigned inputs
@@ -55,7 +55,7 @@ def operand(emit: Emitter, x: str, leading: Sequence[object], recipe: Integers) 
 
     `leading` stands for the sizes of all axes but the last: equal ones must mean equal sizes.
     """
-    if isinstance(recipe, Int4 | GroupedInt8):
+    if isinstance(recipe, InGroups):
         return Operand(pad_and_rotate(emit, x, [0] * len(leading), recipe))
     rows = pad_and_rotate(emit, x, [-1], recipe)
     # Each token has its own step, so its result does not depend on the rest of the batch.
@@ -68,7 +68,7 @@ def operand(emit: Emitter, x: str, leading: Sequence[object], recipe: Integers) 
 
 def multiply(emit: Emitter, x: str, recipe: Integers, codes: str, scales: str) -> str:
     """An operand's values times Wᵀ. ONNX Runtime packs a weight once, as it loads."""
-    if isinstance(recipe, Int4 | GroupedInt8):
+    if isinstance(recipe, InGroups):
         # Level 4 rounds each group of inputs to 8 bits, and multiplies in integers.
         sizes = {"K": recipe.rotated_width, "N": recipe.shape[-2], "block_size": recipe.group}
         sizes |= {"bits": recipe.bits, "accuracy_level": 4}

@@ -16,8 +16,8 @@ from lora_graph.graph import meta, ops
 from lora_graph.graph.builder import is_buildable
 from lora_graph.graph.program import args, dtype_of, name_of, recipe_of, shape_of, unpack
 from lora_graph.passes.add_slots import slot
-from lora_graph.weights.grouped import GroupedInt8
-from lora_graph.weights.quantised import Int4, Integers, Quantised, TwoStep, UnbalancedInt4
+from lora_graph.weights.grouped import InGroups
+from lora_graph.weights.quantised import Integers, Quantised, TwoStep, UnbalancedInt4
 from lora_graph.weights.recipes import Recipe
 
 aten = torch.ops.aten
@@ -101,7 +101,7 @@ def low_rank(node: fx.Node, emit: Emitter) -> str:
 def embedding(node: fx.Node, emit: Emitter) -> str:
     table, ids = args(node)[:2]
     recipe = recipe_of(table)
-    if isinstance(recipe, Int4 | GroupedInt8):
+    if isinstance(recipe, InGroups):
         kind = type(recipe).__name__
         raise InputError(f"{name_of(table)} is a table, which cannot be {kind}. Make it Int8.")
     rows = _widen(emit, emit.op("Gather", table, ids), recipe)

@@ -120,7 +120,7 @@ class Manifest(Entry):
     folded: list[str] = []  # the weights that an update was folded into
     kept_adapters: dict[str, KeptAdapter] = {}
     slots_by_row: bool = False  # Slots take factors for each row of a batch, or one row for all.
-    packs_in_parallel: bool = False  # That shortens its loading, and takes no more memory.
+    packs_in_parallel: bool = False  # That loads sooner, and leaves no more memory in use.
     replicated: list[Replicated] = []
     notes: list[str] = []
     verdict: Verdict | None = None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lora_graph.weights.quantised import Integers
+from lora_graph.weights.quantised import Int4, Integers
 from lora_graph.weights.storage import Part
 
 GPU_GROUP = 32  # the one size that all of WebGPU's fast kernels take
@@ -40,3 +40,6 @@ class GroupedInt8(Integers):
 
     def unpack(self, codes: Tensor, scales: Tensor) -> Tensor:
         return (codes.float() - self.zero) * scales.unsqueeze(-1)
+
+
+InGroups = Int4 | GroupedInt8  # those with a scale for each group, which MatMulNBits multiplies

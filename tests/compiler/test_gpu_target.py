@@ -39,7 +39,7 @@ def test_it_holds_only_operators_that_gpus_have(three_ranks):
     onnx.checker.check_model(file := three_ranks / "bundle/rank1/model.onnx")
     kinds = {node.op_type for node in onnx.load(file, load_external_data=False).graph.node}
     assert {"MatMulNBits", "GroupQueryAttention"} <= kinds
-    assert not kinds & {"FusedMatMul", "QGemm", "Scan", "Sin", "Cos"}
+    assert not kinds & {"FusedMatMul", "MatMulIntegerToFloat", "QGemm", "Scan", "Sin", "Cos"}
 
 
 def test_refit_keeps_the_target(three_ranks, tmp_path):

@@ -170,7 +170,7 @@ def test_int8_leaves_no_balance_or_split_between_a_norm_and_its_products(tmp_pat
     nodes = onnx.load(tmp_path / "b/rank0/model.onnx", load_external_data=False).graph.node
     normed = {node.output[0] for node in nodes if node.op_type.endswith("Normalization")}
     readers = [node.op_type for node in nodes if node.input[0] in normed]
-    assert [kind for kind in readers if kind != "Shape"] == ["Reshape"] * 3
+    assert readers == ["Reshape", "Shape", "Reshape", "Reshape"]
     assert not {"Split", "Transpose"} & {node.op_type for node in nodes}
     expected = torch.from_numpy(tiny.logits(model, ids))
     assert error(run(tmp_path / "b", input_ids=ids), expected) < 0.04

@@ -14,8 +14,8 @@ from lora_graph.export.lowering.gpu.halves import in_halves, narrowed
 from lora_graph.graph import ops
 from lora_graph.graph.program import args, dtype_of, name_of, recipe_of, shape_of, unpack
 from lora_graph.passes.add_slots import slot
-from lora_graph.weights.grouped import GroupedInt8
-from lora_graph.weights.quantised import Half, Int4, Integers
+from lora_graph.weights.grouped import GroupedInt8, InGroups
+from lora_graph.weights.quantised import Half, Integers
 
 aten = torch.ops.aten
 
@@ -58,7 +58,7 @@ def _multiply(emit: Emitter, x: str, weight: fx.Node, expert: int | None = None)
     recipe, (matrix, *rest) = recipe_of(weight), emit.weight(weight, expert)
     if not isinstance(recipe, Integers):
         return emit.op("MatMul", x, emit.op("Transpose", matrix))
-    if not isinstance(recipe, Int4 | GroupedInt8) or recipe.rotation > 1:
+    if not isinstance(recipe, InGroups) or recipe.rotation > 1:
         raise _unfit(weight)
     out, features = recipe.shape[-2:]
     return emit.op(

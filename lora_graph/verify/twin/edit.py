@@ -61,14 +61,10 @@ class Edit:
 
     def optional_input(self, name: str, default: np.ndarray) -> str:
         """Of any sizes."""
-
-        def declare() -> str:
-            self.graph.initializer.append(tensor := numpy_helper.from_array(default, name))
-            shape = [None] * default.ndim
-            self.graph.input.append(helper.make_tensor_value_info(name, tensor.data_type, shape))
-            return name
-
-        return self.once(name, declare)
+        self.graph.initializer.append(tensor := numpy_helper.from_array(default, name))
+        shape = [None] * default.ndim
+        self.graph.input.append(helper.make_tensor_value_info(name, tensor.data_type, shape))
+        return name
 
     def expose(self, value: str, name: str) -> None:
         """Make a float `value` an output of this name."""
