@@ -37,6 +37,9 @@ class Bare:
         return name
 
     def _add_product(self, node, is_head):
+        scales = 2 if node.op_type == "MatMulNBits" else 4
+        if scaling := self.made_by.get(node.input[scales]):
+            node.input[scales] = scaling.input[0]
         if node.op_type == "MatMulNBits":
             node.input[0] = self._operand("float32", helper.get_node_attr_value(node, "K"), is_head)
         else:

@@ -1,6 +1,6 @@
 """Collects one rank's ONNX nodes, constants and weights."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -53,16 +53,17 @@ class External:
 
 
 class Emitter:
-    def __init__(self, reserved: Collection[str]) -> None:
+    def __init__(self, reserved: Collection[str], recipes: Mapping[str, Recipe] = {}) -> None:
+        """`recipes` are weights whose names and order are settled."""
         self.reserved = reserved  # the names of the inputs and outputs
         self.nodes: list[onnx.NodeProto] = []
         self.constants: dict[bytes, onnx.TensorProto] = {}
         self.optional: list[tuple[onnx.ValueInfoProto, onnx.TensorProto]] = []
-        self.recipes: dict[str, Recipe] = {}
+        self.recipes = dict(recipes)
         self.externals: dict[str, External] = {}
         self.values: dict[fx.Node, Any] = {}
         self.module = ""  # names the nodes that are emitted next
-        self._weight_names: dict[Recipe, str] = {}
+        self._weight_names = {recipe: name for name, recipe in recipes.items()}
         self._made: dict[Any, Any] = {}
 
     def __getitem__(self, node: Any) -> Any:
@@ -122,7 +123,7 @@ class Emitter:
         self.optional.append((helper.make_tensor_value_info(name, tensor.data_type, shape), tensor))
         return name
 
-    def weight(self, node: fx.Node, index: int | slice | None = None) -> list[str]:
+    def weight(self, node: fx.Node, index: int | range | None = None) -> list[str]:
         """An initializer for each stored part of a weight, or for `index` on its first axis."""
         recipe = recipe_of(node)
         assert recipe is not None
@@ -137,7 +138,7 @@ class Emitter:
                 name, skip = f"{name}[{index}]", index * part.nbytes
             elif index is not None:
                 row = Part(part.suffix, part.dtype, part.shape[1:])
-                part = Part(part.suffix, part.dtype, (index.stop - index.start, *row.shape))
+                part = Part(part.suffix, part.dtype, (len(index), *row.shape))
                 name, skip = f"{name}[{index.start}:{index.stop}]", index.start * row.nbytes
             self.externals[name] = External(weight, number, skip, part)
             names.append(name)

@@ -1,12 +1,15 @@
 """Products in integers. An input is balanced, rotated and rounded, and then multiplied."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from onnx import numpy_helper
+from torch import fx
 
 from lora_graph.export.lowering.emitter import MICROSOFT, Emitter, ints
+from lora_graph.graph.program import args, recipe_of, shape_of
 from lora_graph.weights.grouped import InGroups
 from lora_graph.weights.quantised import Integers
 from lora_graph.weights.rotation import hadamard
@@ -32,6 +35,16 @@ def unbalanced(emit: Emitter, x: str, balance: str) -> str:
     plain = emit.op("Div", x, balance)
     emit.once(("balanced", plain, balance), lambda: x)
     return plain
+
+
+def balance_after(results: Iterable[fx.Node], emit: Emitter) -> str | None:
+    """That of the first integer product to read one of `results`."""
+    for user in sorted(user for result in results for user in result.users):
+        if user.target is torch.ops.aten.linear.default:
+            weight = args(user)[1]
+            if isinstance(recipe_of(weight), Integers) and len(shape_of(weight)) == 2:
+                return emit.weight(weight)[-1]
+    return None
 
 
 def rotate(emit: Emitter, x: str, leading: Sequence[int], recipe: Integers) -> str:
@@ -74,7 +87,7 @@ def multiply(emit: Emitter, x: str, recipe: Integers, codes: str, scales: str) -
         sizes |= {"bits": recipe.bits, "accuracy_level": 4}
         return emit.op("MatMulNBits", x, codes, scales, domain=MICROSOFT, **sizes)
     # Of the 8-bit kernels only this takes W as it is stored. A transposed copy is slow to load.
-    count = ints(*emit.externals[scales].layout.shape)
+    count = ints(emit.externals[codes].layout.shape[0])
     zeros = emit.once(("zero points", *count), lambda: _filled(emit, count, np.int8(0)))
     return emit.op("QGemm", x, _ONE, _ZERO, codes, scales, zeros, domain=MICROSOFT, transB=1)
 

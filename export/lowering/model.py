@@ -1,5 +1,6 @@
 """A rank's program as one ONNX model, whose weights lie in the rank's weights file."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,7 @@ from lora_graph.graph.program import facts, inputs, outputs, rank_programs, shap
 from lora_graph.manifest.bundle import WEIGHTS_FILE
 from lora_graph.manifest.schema import Shape
 from lora_graph.passes.add_slots import add_slots
+from lora_graph.weights.recipes import Recipe
 from lora_graph.weights.storage import Plan, plan
 
 IR_VERSION = 11  # the one that came with opset 23
@@ -44,7 +46,7 @@ def lower(program: fx.GraphModule, slots_by_row: bool) -> list[Lowered]:
             detach_encoder(part)
         plain, layout = _Rank(part, lowerer).finish()
         add_slots(part, {recipe: name for name, recipe in layout.recipes.items()}, slots_by_row)
-        slotted, same_layout = _Rank(part, lowerer).finish()
+        slotted, same_layout = _Rank(part, lowerer, layout.recipes).finish()
         assert same_layout.offsets == layout.offsets
         lowered.append(Lowered(RankGraphs(plain, slotted), layout))
     return lowered
@@ -76,11 +78,12 @@ def _axis_name(size: sympy.Expr, axes: dict[sympy.Symbol, str]) -> str:
 
 
 class _Rank:
-    def __init__(self, program: fx.GraphModule, lowerer: NodeLowerer) -> None:
+    def __init__(
+        self, program: fx.GraphModule, lowerer: NodeLowerer, recipes: Mapping[str, Recipe] = {}
+    ) -> None:
         self.program = program
-        self.emit = Emitter(
-            [*(str(node.target) for node in inputs(program)), *output_names(program)]
-        )
+        names = [*(str(node.target) for node in inputs(program)), *output_names(program)]
+        self.emit = Emitter(names, recipes)
         self.renamed: dict[str, str] = {}
         self.stage_start = 0
         emit, collectives = self.emit, 0

@@ -6,17 +6,14 @@ ONNX Runtime multiplies the two vectors once, as it loads. The stored weights st
 any other reader of the norm, such as a kept adapter's slot, divides the balance out again.
 """
 
-from collections.abc import Iterable
-
 import numpy as np
 import torch
 from torch import fx
 
 from lora_graph.export.lowering.emitter import MICROSOFT, Emitter, lowering
-from lora_graph.export.lowering.integers import unbalanced
+from lora_graph.export.lowering.integers import balance_after, unbalanced
 from lora_graph.graph import ops
-from lora_graph.graph.program import args, dtype_of, recipe_of, shape_of
-from lora_graph.weights.quantised import Integers
+from lora_graph.graph.program import args, dtype_of
 
 aten = torch.ops.aten
 
@@ -26,7 +23,7 @@ def rms_norm(node: fx.Node, emit: Emitter) -> str | None:
     x, shape, gain, eps = args(node)
     if dtype_of(node) != torch.float32 or not all(isinstance(size, int) for size in shape):
         return None
-    gain, balance = gain or np.ones(shape, np.float32), _balance_after([node], emit)
+    gain, balance = gain or np.ones(shape, np.float32), balance_after([node], emit)
     gain = emit.op("Mul", gain, balance) if balance else gain
     normed = emit.op("RMSNormalization", x, gain, axis=-len(shape), epsilon=float(eps))
     return unbalanced(emit, normed, balance) if balance else normed
@@ -35,7 +32,7 @@ def rms_norm(node: fx.Node, emit: Emitter) -> str | None:
 @lowering(ops.add_rms_norm)
 def add_rms_norm(node: fx.Node, emit: Emitter) -> list[str]:
     x, skip, gain, eps = args(node)
-    balance = _balance_after((item for item in node.users if item.args[1] == 0), emit)
+    balance = balance_after((item for item in node.users if item.args[1] == 0), emit)
     gain = emit.op("Mul", gain, balance) if balance else gain
     kernel = "SkipSimplifiedLayerNormalization"
     normed, _, _, total = emit.op_with_outputs(
@@ -43,13 +40,3 @@ def add_rms_norm(node: fx.Node, emit: Emitter) -> list[str]:
     )
     emit.nodes[-1].output[1:3] = ["", ""]  # statistics that only training wants
     return [unbalanced(emit, normed, balance) if balance else normed, total]
-
-
-def _balance_after(results: Iterable[fx.Node], emit: Emitter) -> str | None:
-    """That of the first integer product to read one of `results`."""
-    for user in sorted(user for result in results for user in result.users):
-        if user.target is aten.linear.default:
-            weight = args(user)[1]
-            if isinstance(recipe_of(weight), Integers) and len(shape_of(weight)) == 2:
-                return emit.weight(weight)[-1]
-    return None

@@ -1,6 +1,6 @@
 """Products by a stored matrix, and lookups in one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import fx
 from lora_graph.errors import InputError
 from lora_graph.export.lowering import integers
 from lora_graph.export.lowering.emitter import MICROSOFT, Emitter, ints, lowering
+from lora_graph.export.lowering.gates import take_balance
 from lora_graph.export.lowering.head import two_steps
 from lora_graph.graph import meta, ops
 from lora_graph.graph.builder import is_buildable
@@ -51,33 +52,49 @@ def _widen(emit: Emitter, x: str, recipe: Recipe | None) -> str:
 
 def _in_integers(emit: Emitter, node: fx.Node, recipe: Integers) -> str:
     x, weight, _ = args(node)
-    codes, scales, *_, balance = emit.weight(weight)
+    balance = emit.weight(weight)[-1]
     leading = [size if is_buildable(size) else x for size in shape_of(x)[:-1]]
     x = emit[x] if isinstance(recipe, UnbalancedInt4) else integers.balanced(emit, emit[x], balance)
-    inputs = integers.operand(emit, x, leading, recipe)
-    if not inputs.steps:  # It stays whole, as its kernel would round the inputs for each piece.
-        return integers.multiply(emit, inputs.values, recipe, codes, scales)
+    inputs, cuts = integers.operand(emit, x, leading, recipe), _cuts(node, emit)
 
-    def product(width: int, rows: slice | None = None) -> str:
-        sums = integers.multiply(emit, inputs.values, recipe, *emit.weight(weight, rows)[:2])
+    def product(rows: range | None = None, factors: str | None = None) -> str:
+        codes, scales, *_ = emit.weight(weight, rows)
+        scales = emit.op("Mul", scales, factors) if factors else scales
+        sums = integers.multiply(emit, inputs.values, recipe, codes, scales)
+        if not inputs.steps:
+            return sums
+        width = len(rows) if rows else recipe.shape[0]
         outer = emit.once(("outer", *leading), lambda: emit.op("Shape", x, end=-1))
         shape = emit.once((outer, width), lambda: emit.op("Concat", outer, ints(width), axis=0))
         return emit.op("Reshape", emit.op("Mul", sums, inputs.steps), shape, allowzero=1)
 
-    if not (sizes := _pieces(node)):
-        return product(recipe.shape[0])
-    pieces = [product(b - a, slice(a, b)) for a, b in pairwise([0, *accumulate(sizes)])]
-    whole = emit.op("Concat", *pieces, axis=-1)  # never computed, as `split` finds the pieces
-    emit.once(("pieces", whole), lambda: pieces)
-    return whole
+    if not cuts:
+        return product()
+    if inputs.steps:
+        pieces = [product(rows, taken) for rows, taken in cuts.items()]
+    else:  # It stays whole, as its kernel would round the inputs for each piece.
+        factors = (taken or np.ones(len(rows), np.float32) for rows, taken in cuts.items())
+        column = emit.op("Unsqueeze", emit.op("Concat", *factors, axis=0), ints(1))
+        whole = product(None, column if any(cuts.values()) else None)
+        pieces = emit.op_with_outputs(len(cuts), "Split", whole, ints(*map(len, cuts)), axis=-1)
+    pieces = [
+        integers.unbalanced(emit, piece, taken) if taken else piece
+        for piece, taken in zip(pieces, cuts.values(), strict=True)
+    ]
+    joined = emit.op("Concat", *pieces, axis=-1)  # never computed, as `split` finds the pieces
+    emit.once(("pieces", joined), lambda: pieces)
+    return joined
 
 
-def _pieces(product: fx.Node) -> Sequence[int]:
-    """The widths that `product` is cut into, if nothing else reads it."""
+def _cuts(product: fx.Node, emit: Emitter) -> dict[range, str | None]:
+    """The rows of each piece of `product`, if nothing else reads it, with a balance to take in."""
     match [unpack(user) for user in product.users]:
         case [(aten.split_with_sizes.default, _, sizes, -1)] if not args(product)[2]:
-            return sizes if min(sizes) >= _WIDE else ()
-    return ()
+            if min(sizes) >= _WIDE:
+                (split,), spans = product.users, pairwise([0, *accumulate(sizes)])
+                taken = {piece.args[1]: take_balance(piece, emit) for piece in split.users}
+                return {range(*span): taken.get(index) for index, span in enumerate(spans)}
+    return {}
 
 
 @lowering(aten.split_with_sizes.default)

@@ -176,6 +176,47 @@ def test_int8_leaves_no_balance_or_split_between_a_norm_and_its_products(tmp_pat
     assert error(run(tmp_path / "b", input_ids=ids), expected) < 0.04
 
 
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.parametrize("options", [{}, {"use_dora": True}], ids=["lora", "dora"])
+def test_a_gated_product_has_the_next_ones_balance_in_its_scales(precision, options, tmp_path):
+    model = tiny.model(num_hidden_layers=1, intermediate_size=256)
+    model.model.layers[0].mlp.down_proj.weight.data[:, ::3] /= 8  # so that the balance matters
+    model = tiny.adapt(model, **options)
+    assert (
+        lora_graph.compile(model, precision=precision, out=tmp_path / "b").verdict.graph_error
+        < 1e-4
+    )
+    graph = onnx.load(tmp_path / "b/rank0/model.onnx", load_external_data=False).graph
+    constants = {tensor.name for tensor in graph.initializer}
+    readers = [
+        x for x in graph.node if any(y.endswith("down_proj.weight.balance") for y in x.input)
+    ]
+    assert [set(node.input) <= constants for node in readers] == [True]
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.parametrize("gating", ["after a weight", "squared", "read twice", "by a number"])
+def test_a_gate_of_any_form_keeps_its_values(precision, gating, tmp_path):
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.both, self.down = nn.Linear(64, 256, bias=False), nn.Linear(128, 128)
+            self.norm = nn.LayerNorm(128)
+            self.down.weight.data[:, ::3] /= 8
+
+        def forward(self, x):
+            gate, up = self.both(x).split([128, 128], -1)
+            factors = {"after a weight": self.norm(gate), "squared": up, "by a number": gate.sum()}
+            gated = factors.get(gating, gate) * up
+            return self.down(gated) + (gated if gating == "read twice" else gate)
+
+    torch.manual_seed(0)
+    manifest = lora_graph.compile(
+        Gated(), (torch.randn(2, 5, 64),), ranks=1, precision=precision, out=tmp_path / "b"
+    )
+    assert manifest.verdict.graph_error < 1e-4
+
+
 @pytest.mark.parametrize(("width", "rotated"), [(200, 0), (8192, 1), (16384, 2)])
 def test_int4_rotates_only_a_language_models_large_matrices(width, rotated, tmp_path):
     model = tiny.adapt(tiny.model(num_hidden_layers=1, intermediate_size=width))

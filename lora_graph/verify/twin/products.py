@@ -72,10 +72,13 @@ def _number(edit: Edit, digits: str) -> str:
 
 def _in_blocks(edit: Edit, node: onnx.NodeProto) -> str | None:
     """The kernel rounds x out of sight, so another takes its place, and it is tried beside that."""
-    x, codes = node.input[:2]
+    x, codes, scales = node.input[:3]
     if codes in edit.unrounded:
         floats = edit.op("Cast", x, to=TensorProto.FLOAT)
         product = edit.op("FusedMatMul", floats, codes, domain=_MICROSOFT, transB=1)
+        # The floats have only the stored scales in them.
+        if (scaling := edit.makers.get(scales)) and scaling.op_type == "Mul":
+            product = edit.op("Mul", product, edit.op("Squeeze", scaling.input[1]))
         product = edit.op("CastLike", product, x)
         return edit.op("Sum", product, *filter(None, node.input[5:]))
     if integer(node, "accuracy_level") < 2:
