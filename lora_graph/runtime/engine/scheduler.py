@@ -198,6 +198,8 @@ class Scheduler:
         return min(min(self._shape[1], reach(work.past)) - work.past - 1 for work in works)
 
     def _with_drafts(self, works: list[Work]) -> list[Work]:
+        if not any(work.request.drafters or work.request.guide for work in works):
+            return works
         width, lone = max(len(work.tokens) for work in works), len(works) == 1
         # A state that cannot be rewound is rolled back, and then reruns all of the step's tokens.
         if not self.limits.decoder.cached or (width > 1 and not (lone and self.limits.rewinds)):

@@ -85,11 +85,13 @@ class Signs:
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     """A copy of plain data with each of its strings changed, keys too."""
+    if isinstance(value, str):
+        return change(value)
     if isinstance(value, Mapping):
         return {map_strings(key, change): map_strings(x, change) for key, x in value.items()}
     if isinstance(value, list | tuple):
         return [map_strings(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
+    return value
 
 
 def shared_start(*texts: str) -> str:
