@@ -6,6 +6,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+_MULTIPLIED = 16  # a longer piece costs more in arithmetic than its halves' sums do
+
 
 @cache
 def hadamard(size: int) -> Tensor:
@@ -19,16 +21,14 @@ def hadamard(size: int) -> Tensor:
 def rotate(values: Tensor, size: int) -> Tensor:
     """Each run of `size` values times `hadamard(size)`.
 
-    Rotating its halves, and then taking their sum and difference, is half the arithmetic.
+    It rotates short pieces, and then takes sums and differences of ever longer ones.
     """
     if size == 1:
         return values
-    halves = (values.reshape(-1, size // 2) @ _half_hadamard(size)).view(-1, 2, size // 2)
-    first, second = halves.unbind(1)
-    torch.add(first.add_(second), second, alpha=-2, out=second)
-    return halves.view(values.shape)
-
-
-@cache
-def _half_hadamard(size: int) -> Tensor:
-    return hadamard(size)[: size // 2, : size // 2].contiguous()
+    length = min(size, _MULTIPLIED)
+    rotated = values.reshape(-1, length) @ (hadamard(length) * math.sqrt(length / size))
+    while length < size:
+        first, second = rotated.view(-1, 2, length).unbind(1)
+        torch.add(first.add_(second), second, alpha=-2, out=second)
+        length *= 2
+    return rotated.view(values.shape)
