@@ -21,6 +21,8 @@ from lora_graph.weights.recipes import Derived, Recipe, parameters
 from lora_graph.weights.rotation import rotate
 from lora_graph.weights.storage import Part, decode, encode, parts
 
+LEAST_BALANCE = 1 / 64  # that any scheme gives a column
+
 _ROTATION = 64  # a larger one costs more at each step, and gains next to nothing
 _EVEN_COLUMNS = 0.75  # of the odd ones' size; see `Int8.balance`
 _GAUSSIAN_STEP = 0.335  # in standard deviations: the best for 16 even levels

@@ -3,12 +3,14 @@
 import re
 
 import breakages
+import numpy as np
 import pytest
 import tiny
 import torch
 
 import lora_graph
 from lora_graph import VerificationError
+from lora_graph.weights import writer
 
 ATTENTION, MLP = "model.layers.0.self_attn.o_proj", "model.layers.0.mlp.down_proj"
 BREAKAGES = {
@@ -80,6 +82,35 @@ def test_a_fault_smaller_than_int4s_own_error_fails(model, tmp_path):
     with pytest.raises(VerificationError, match=f"differs is {MLP}") as raised:
         lora_graph.compile(model, out=tmp_path / "broken", passes=passes, precision="int4")
     assert float(re.search(r"error is ([\d.]+)", str(raised.value))[1]) < sound.rms_error / 10
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.parametrize(("part", "factor"), [("scales", 4), ("balance", 100), ("balance", 1e-6)])
+def test_a_stored_value_that_rounding_cannot_explain_fails(
+    model, tmp_path, monkeypatch, precision, part, factor
+):
+    def damaging(files, write=writer.write):
+        ranges = write(files)
+        file, weights = next(iter(ranges.items()))
+        (place,) = (x for x in weights if x.name == f"{MLP}.weight.{part}")
+        np.memmap(file, np.float32, "r+", place.offset, 4)[:] *= factor
+        return ranges
+
+    monkeypatch.setattr(writer, "write", damaging)
+    message = failure(model, tmp_path, None, precision=precision)
+    assert f"{MLP}.weight on rank 0 is further from the model's" in message
+
+
+def test_a_column_that_is_small_but_for_one_row_is_no_fault(tmp_path):
+    """flan-T5 has such columns. Their balance leaves that row's other weights little precision."""
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(256, 512, bias=False)
+    layer.weight.data[:, ::16] /= 100
+    layer.weight.data[100, ::16] = torch.randn(16) / 4
+    inputs, options = (torch.randn(2, 256),), {"ranks": 1, "precision": "int4"}
+    assert (
+        lora_graph.compile(layer, inputs, out=tmp_path / "b", **options).verdict.graph_error < 1e-4
+    )
 
 
 def test_a_dropped_collective_fails_however_little_it_changes(tmp_path):

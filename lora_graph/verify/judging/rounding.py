@@ -20,8 +20,9 @@ def judge_kernels(twin: Twin, totals: Outputs) -> None:
         for module, (error, size) in zip(modules, totals[name], strict=True):
             if error > KERNEL_ERROR**2 * size or (np.isnan(error) and np.isfinite(size)):
                 raise VerificationError(
-                    f"The integer product of {module} is off by {(error / size) ** 0.5:.2g} of its "
-                    f"size (limit {KERNEL_ERROR}). Export with a higher --precision."
+                    f"The integer product of {module or 'the model'} is off by "
+                    f"{(error / size) ** 0.5:.2g} of its size (limit {KERNEL_ERROR}). Export with "
+                    "a higher --precision."
                 )
 
 

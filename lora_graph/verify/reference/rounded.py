@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from lora_graph.errors import InputError, VerificationError
 from lora_graph.manifest.bundle import RECIPES_FILE, WEIGHTS_FILE, rank_folder
 from lora_graph.runtime.bundle import Bundle
-from lora_graph.weights.quantised import Half, Int4, Quantised
-from lora_graph.weights.read import Block, read_block
+from lora_graph.weights.quantised import LEAST_BALANCE, Half, Int4, Integers, Quantised
+from lora_graph.weights.read import Block, read, read_block, remembered
 from lora_graph.weights.recipes import Derived, Recipe, anonymous, rewrite, walk
 from lora_graph.weights.serial import Parameters, RecipeFile
 from lora_graph.weights.storage import Plan, decode, plan, stored_parts
@@ -36,8 +37,9 @@ class RoundedWeight(Derived):
         """The exact values of whole rows, and their errors."""
         exact = read_block(self.source, rows)
         error = decode(self.recipe, self.copies[0], rows).sub_(exact)
-        self.squared += torch.linalg.vector_norm(error).item() ** 2
-        self.allowed += (self._limit * torch.linalg.vector_norm(exact).item()) ** 2
+        balance = self._balance(rows)
+        self.squared += _squares(error, balance)
+        self.allowed += self._limit**2 * _squares(exact, balance)
         self.allowed += isinstance(self.recipe, Half) * _HALF_STEP**2 * exact.numel()
         return exact, error
 
@@ -49,9 +51,23 @@ class RoundedWeight(Derived):
                 f"(limit {self._limit:.1%})."
             )
 
+    def _balance(self, rows: Block) -> torch.Tensor:
+        """Errors count in the matrix that was rounded. A damaged balance must not hide a column."""
+        if not isinstance(self.recipe, Integers):
+            return torch.ones(())
+        balance = remembered(read, self.copies[0][-1])[rows[:-2]]
+        return balance.clamp(LEAST_BALANCE, 1)
+
     @property
     def _limit(self) -> float:
         return next(limit for kind, limit in _LIMITS if isinstance(self.recipe, kind))
+
+
+def _squares(values: torch.Tensor, balance: torch.Tensor) -> float:
+    """Of values / balance. torch is slow to sum a column."""
+    rows = torch.atleast_2d(values).numpy()
+    by_column = torch.from_numpy(np.einsum("...ij,...ij->...j", rows, rows))
+    return (by_column / balance.square()).sum().item()
 
 
 @read_block.register
