@@ -44,7 +44,7 @@ def main() -> None:
     add = parser.add_argument
     add("--model", default=hub.GENERATORS[0])
     add("--provider", choices=["cuda", "webgpu"], default="cuda")
-    add("--precision", choices=PRECISIONS, default="fp16")
+    add("--precision", choices=PRECISIONS, default="fp16", help="WebGPU takes any but fp16")
     add("--device", help="torch's name for the same device (default: its first accelerator)")
     add("--batches", type=int, nargs="+", default=[1, 8])
     add("--prompt", type=int, default=128, help="tokens in each prompt")

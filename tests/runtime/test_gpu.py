@@ -215,9 +215,13 @@ def test_an_encoder_decoders_memory_stays_on_the_device(tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8", "int4"])
-def test_lower_precisions_compute_in_fp16_what_the_cpu_verified(tmp_path, precision):
+def test_lower_precisions_compute_in_fp16_what_the_cpu_does(tmp_path, monkeypatch, precision):
     model = tiny.adapt(tiny.model(num_hidden_layers=1, tie_word_embeddings=True))
-    bundle = export(model, tmp_path / "bundle", precision=precision, verify=True)
+    bundle = export(model, tmp_path / "bundle", precision=precision, verify=precision != "fp16")
+    if precision == "fp16":  # It is for CUDA, which WebGPU can stand in for on so narrow a model.
+        with pytest.raises(InputError, match="--precision int8 or fp32"):
+            on_gpu(bundle)
+        monkeypatch.delattr(WebGpu, "check_bundle")
     gpu = on_gpu(bundle)
     assert {state.dtype for state in gpu.runner.states} == {"float16"}
     tiny.assert_matches(

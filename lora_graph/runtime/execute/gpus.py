@@ -106,7 +106,7 @@ class Gpu(Provider):
 
 class WebGpu(Gpu):
     selector = "adapterIndex"
-    defaults = {"enableMatmulFp32Accumulation": "1"}  # or a long sum is rounded at every term
+    defaults = {"enableMatmulFp32Accumulation": "1"}  # It reaches MatMulNBits, but not MatMul.
 
     @property
     def memory(self) -> tuple[str, int]:
@@ -126,6 +126,11 @@ class WebGpu(Gpu):
 
     def check_bundle(self, manifest: Manifest) -> None:
         super().check_bundle(manifest)
+        if manifest.precision == "fp16":
+            raise InputError(
+                "WebGPU rounds an fp16 product's sum at every term, which loses more than int8 "
+                "does there. Export with --precision int8 or fp32, or use --provider cuda."
+            )
         if manifest.decoder and manifest.decoder.refill_at and self.widest_step:
             raise InputError(
                 "The model's rope depends on a prompt's length, and a software adapter cannot take "
