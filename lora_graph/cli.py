@@ -24,6 +24,8 @@ COMMANDS = {
     "inspect": "show what each rank of a bundle holds and exchanges",
 }
 MAY_IMPORT_TORCH = {"export", "verify", "refit"}
+# M_TRIM_THRESHOLD, M_TOP_PAD (a thread's whole heap) and M_MMAP_THRESHOLD (the most that it takes)
+_MALLOPT = {-1: 2**31 - 1, -2: 64 << 20, -3: 32 << 20}
 
 
 class Terminated(KeyboardInterrupt):
@@ -105,11 +107,21 @@ def _set_up_process(command: str) -> None:
         return
     # Verifying imports torch and runs a model too, and each collection walks all that they make.
     gc.set_threshold(200_000, 50, 50)
+    _keep_freed_memory()
     if not sys.warnoptions:  # PYTHONWARNINGS=default brings the libraries' warnings back.
         warnings.simplefilter("ignore")
         logging.disable(logging.WARNING)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def _keep_freed_memory() -> None:
+    """Or glibc gives back each block of weights, and the next one takes its page faults anew."""
+    import ctypes
+
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        for parameter, size in _MALLOPT.items():
+            mallopt(parameter, size)
 
 
 def _terminate(number: int, frame: FrameType | None) -> None:
