@@ -44,6 +44,7 @@ class Exports:
 
     def discard_ours(self):
         shutil.rmtree(self.folder / "ours", ignore_errors=True)
+        self.costs.clear()
 
     def peer_export(self, peer, precision):
         out = self.folder / f"{peer}-{precision}"

@@ -4,6 +4,7 @@ import json
 import random
 import statistics
 import sys
+from collections import defaultdict
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -135,15 +136,21 @@ def fresh(model, precision):
 
 def export(model, precision):
     """The peers neither verify nor refit, so each of ours is set beside their one export."""
-    theirs = {peer: model.peer_export(peer, precision) for peer in model.peers}
     bundles = {
         EXPORT: partial(model.ours, precision),
         VERIFIED: partial(model.ours, precision, verify=True),
         "Refit, unverified": partial(model.refitted, precision),
     }
-    for work, make in bundles.items():
-        bundle = make()
-        costs = {"ours": model.costs[bundle], **theirs}
+    rounds = defaultdict(list)
+    for _ in range(3):
+        model.discard_ours()
+        for peer in model.peers:
+            rounds[peer].append(model.peer_export(peer, precision))
+        for work, make in bundles.items():
+            rounds[work].append(model.costs[make()])
+    medians = {k: list(map(statistics.median, zip(*x, strict=True))) for k, x in rounds.items()}
+    for work in bundles:
+        costs = {"ours": medians[work], **{peer: medians[peer] for peer in model.peers}}
         seconds, memory = ({side: cost[i] for side, cost in costs.items()} for i in (0, 1))
         yield _row(model, precision, work, seconds, memory=memory)
 
