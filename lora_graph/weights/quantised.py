@@ -22,6 +22,7 @@ from lora_graph.weights.rotation import rotate
 from lora_graph.weights.storage import Part, decode, encode, parts
 
 LEAST_BALANCE = 1 / 64  # that any scheme gives a column
+ROUGH = ".rough"  # in the names of a `TwoStep`'s parts in four bits
 
 _ROTATION = 64  # a larger one costs more at each step, and gains next to nothing
 _EVEN_COLUMNS = 0.75  # of the odd ones' size; see `Int8.balance`
@@ -237,7 +238,7 @@ class TwoStep(Table):
         return RoughTable(self.source, self.rough_group, self.gain)
 
     def layout(self) -> tuple[Part, ...]:
-        rough = (replace(part, suffix=f".rough{part.suffix}") for part in self.rough.layout())
+        rough = (replace(part, suffix=ROUGH + part.suffix) for part in self.rough.layout())
         return *super().layout(), *rough
 
     def pack(self, grouped: Tensor) -> tuple[Tensor, ...]:

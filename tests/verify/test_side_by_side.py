@@ -97,6 +97,16 @@ def test_calls_do_not_see_the_state_that_another_keeps_in_its_modules():
     torch.testing.assert_close(together, eager.run(probes))
 
 
+def test_probes_that_share_a_row_get_their_own_outputs_from_one_run_of_it(monkeypatch):
+    model = tiny.model(num_hidden_layers=1)
+    source, manifest = open_source(model), lora_graph.compile(model, ranks=1, dry_run=True)
+    eager, probes = Eager(source, manifest), draw_probes(source, manifest)[0][:3]
+    alone, call, sizes = [eager.run([probe])[0] for probe in probes], eager.call, []
+    monkeypatch.setattr(eager, "call", lambda x, at: sizes.append(len(x["input_ids"])) or call(x))
+    torch.testing.assert_close(eager.run(probes), alone)
+    assert sizes == [len(probes[1].inputs["input_ids"])]
+
+
 def test_an_interrupted_reference_stops_the_bundle_and_leaves_nothing(tmp_path, monkeypatch):
     def interrupt(self, probes, side_by_side=False):
         raise KeyboardInterrupt

@@ -11,6 +11,7 @@ import lora_graph
 from lora_graph.export.lowering.head import SHORTLIST
 from lora_graph.manifest import Manifest
 from lora_graph.runtime import load
+from lora_graph.verify.judging import rounding
 
 VOCABULARY, WIDTH = 9001, 100
 IDS = tiny.ids(2, 5, VOCABULARY)
@@ -71,6 +72,12 @@ def test_plain_onnx_runtime_can_prefer_other_tokens(bundle, expected):
         feeds |= {"past_lengths": np.zeros(2, int), "new_lengths": np.full(2, 5)}
     (actual,) = session.run([manifest.decoder.logits], feeds)
     assert error_at(worst, actual, expected) < FINE
+
+
+def test_verification_tries_the_rough_kernel(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(rounding, "KERNEL_ERROR", 1e-4)
+    with pytest.raises(lora_graph.VerificationError, match=r"product of head is off by 0\.00"):
+        lora_graph.compile(model, (torch.from_numpy(IDS),), precision="int4", out=tmp_path / "b")
 
 
 def test_a_kept_adapter_may_change_the_head(open_shop, tmp_path):

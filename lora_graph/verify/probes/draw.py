@@ -180,12 +180,15 @@ def _decoder_probes(
     def alone(lengths: list[int]) -> list[list[int]]:
         return [[length] for length in lengths]
 
-    yield probe("one row", prose(1, short), alone(_lengths(decoder, short, [1, 1, 3, 1])))
+    # The batch's last two rows, of which it takes only the start, come again as whole probes.
+    # The reference computes each once.
+    text, noise = prose(1, short), rng.integers(0, bound, (1, short))
+    yield probe("one row", text, alone(_lengths(decoder, short, [1, 1, 3, 1])))
 
     edges = _edge_ids(manifest, bound)
     drawn = rng.integers(0, bound, (-(-len(edges) // short), short))
     drawn.flat[: len(edges)] = edges
-    ids = np.concatenate([drawn, prose(2, short)])
+    ids = np.concatenate([drawn, text, noise])
     steps = [[length] * len(ids) for length in _lengths(decoder, short, [1, 3, 1])]
     if decoder.ragged:
         for step, shorter in zip(steps, [(steps[0][0] // 2, 1), (1, 1), (1, 2)], strict=False):
@@ -193,8 +196,7 @@ def _decoder_probes(
     yield probe("a padded batch" if decoder.ragged else "a batch", ids, steps)
 
     if decoder.cached and short > 2:
-        ids = rng.integers(0, bound, (1, short))
-        yield probe("a prompt of one token", ids, alone([1, 1, short - 2]))
+        yield probe("a prompt of one token", noise, alone([1, 1, short - 2]))
     elif not decoder.cached:
         length = taken(short // 3)
         yield probe("a short row", rng.integers(0, bound, (1, length)), [[length]])

@@ -94,7 +94,7 @@ class Eager:
         """The model may take another path at a batch size that the bundle refuses."""
         if len(probes) == 1 or self.manifest.decoder is None:
             return True
-        ids = np.concatenate([probe.inputs[self.manifest.decoder.ids] for probe in probes])
+        ids = _joined(probes)[0][self.manifest.decoder.ids]
         axes = map(str, self.manifest.inputs[0].shape)
         return self.manifest.refusal(dict(zip(axes, ids.shape, strict=True))) is None
 
@@ -103,13 +103,21 @@ class Eager:
             outputs, _ = self.call(probes[0].inputs)
             yield {name: probes[0].compared(value) for name, value in outputs.items()}
             return
-        name = self.manifest.decoder.ids
-        inputs = {key: np.concatenate([x.inputs[key] for x in probes]) for key in probes[0].inputs}
+        inputs, rows = _joined(probes)
         outputs, start = self.call(inputs, probes[0].first)
-        row = 0
         for probe in probes:
-            yield {name: probe.compared(value[row:], start) for name, value in outputs.items()}
-            row += len(probe.inputs[name])
+            own, rows = np.split(rows, [len(probe.new_lengths[0])])
+            yield {name: probe.compared(value[own], start) for name, value in outputs.items()}
+
+
+def _joined(probes: list[Probe]) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """One batch, in which probes share the rows that they have in common, and each row's place."""
+    inputs = {key: np.concatenate([x.inputs[key] for x in probes]) for key in probes[0].inputs}
+    ids, *sources = inputs.values()
+    if sources or len(probes) == 1:
+        return inputs, np.arange(len(ids))
+    distinct, places = np.unique(ids, axis=0, return_inverse=True)
+    return dict.fromkeys(inputs, distinct), places
 
 
 def as_array(value: torch.Tensor) -> np.ndarray:

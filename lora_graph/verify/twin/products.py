@@ -3,11 +3,14 @@
 A new kernel of that kind needs a rule here. Until it has one, its bundles fail verification.
 """
 
+from functools import partial
+
 import numpy as np
 import onnx
 from onnx import TensorProto
 
 from lora_graph.verify.twin.edit import Edit, integer, module_of
+from lora_graph.weights.quantised import ROUGH
 
 TRIED = "/tried"  # an optional input: on how many rows the kernels are tried
 
@@ -81,12 +84,16 @@ def _in_blocks(edit: Edit, node: onnx.NodeProto) -> str | None:
             product = edit.op("Mul", product, edit.op("Squeeze", scaling.input[1]))
         product = edit.op("CastLike", product, x)
         return edit.op("Sum", product, *filter(None, node.input[5:]))
-    if integer(node, "accuracy_level") < 2:
+    if (level := integer(node, "accuracy_level")) < 2:
         return None
-    (exact,) = edit.like(node, accuracy_level=1)
-    rounded = edit.like(node, _first_rows(edit, x, integer(node, "K")))[0]
-    edit.rivals.append((module_of(node), rounded, _first_rows(edit, exact, integer(node, "N"))))
-    return exact
+    rounded, exact = (partial(edit.like, node, accuracy_level=x) for x in (level, 1))
+    # A head's rough scores only pick the tokens that are judged, so they may stay rounded.
+    is_rough = codes.endswith(f"{ROUGH}.codes")
+    (result,) = rounded() if is_rough else exact()
+    (rival,) = (exact if is_rough else rounded)(_first_rows(edit, x, integer(node, "K")))
+    own = _first_rows(edit, result, integer(node, "N"))
+    edit.rivals.append((module_of(node), *((own, rival) if is_rough else (rival, own))))
+    return result
 
 
 def _first_rows(edit: Edit, x: str, width: int) -> str:
