@@ -4,7 +4,6 @@ import json
 import random
 import statistics
 import sys
-from collections import defaultdict
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -15,6 +14,7 @@ from report import Row
 
 PREFILL, DECODE, EIGHT = "Prefill, 256 tokens", "Decode step", "Eight requests at once"
 LONG_PREFILL, LONG_DECODE = "Prefill, 4,000 tokens", "Decode step after 4,000 tokens"
+LOAD = "Load, to the first token"
 EXPORT, VERIFIED = "Export, unverified", "Export, verified"
 
 # How many times the faster peer's speed we aim for.
@@ -44,11 +44,19 @@ def _eight(worker, seed, **options):
     return worker("generate", _prompts(seed, 8, 64), 32, **options)[1:]
 
 
+def _medians(rounds):
+    """For each figure, each side's median. A round holds each side's figures."""
+    sides = {side: zip(*(x[side] for x in rounds), strict=True) for side in rounds[0]}
+    medians = [map(statistics.median, figures) for figures in sides.values()]
+    return [dict(zip(sides, figure, strict=True)) for figure in zip(*medians, strict=True)]
+
+
+def _turns(jobs, rounds):
+    return [{side: job(seed) for side, job in jobs.items()} for seed in range(rounds)]
+
+
 def _in_turns(jobs, rounds):
-    """For each figure that the jobs return, each side's median."""
-    results = [[job(seed) for job in jobs.values()] for seed in range(rounds)]
-    sides = [map(statistics.median, zip(*own, strict=True)) for own in zip(*results, strict=True)]
-    return [dict(zip(jobs, figure, strict=True)) for figure in zip(*sides, strict=True)]
+    return _medians(_turns(jobs, rounds))
 
 
 def _each(workers, job, **options):
@@ -60,35 +68,41 @@ def _row(model, precision, work, figures, **fields):
     return Row(work, model.name, precision, figures, **{"target": target} | fields)
 
 
-def _open_all(stack, model, precision):
-    """The workers, warmed up, and the seconds that each took to load and give a first token."""
+def _openings(model, precision):
+    """The workers, warmed up, and the seconds that each took to load and give a first token.
+
+    They come three times, since where its memory lies makes one process up to a fifth slower.
+    """
     opens = {peer: partial(model.peer_worker, peer, precision) for peer in model.peers}
     opens |= {side: partial(Worker, side, model.ours(precision)) for side in ("ours", "bare")}
-    workers, loading = {}, {}
-    for side, start in opens.items():
-        workers[side] = worker = stack.enter_context(start())
-        loading[side] = worker.load_seconds + worker("generate", _prompts(0, 1, 8), 1)[1]
-        worker("generate", _prompts("warm", 1, 256), 3)
-    del loading["bare"]
-    return workers, loading
+    for _ in range(3):
+        workers, loading = {}, {}
+        with ExitStack() as stack:
+            for side, start in opens.items():
+                workers[side] = worker = stack.enter_context(start())
+                loading[side] = [worker.load_seconds + worker("generate", _prompts(0, 1, 8), 1)[1]]
+                worker("generate", _prompts("warm", 1, 256), 3)
+            del loading["bare"]
+            yield workers, loading
 
 
 def steps(model, precision):
-    row, small = partial(_row, model, precision), model.name == "135M"
-    with ExitStack() as stack:
-        workers, loading = _open_all(stack, model, precision)
-        yield from map(row, (PREFILL, DECODE), _in_turns(_each(workers, _steps), 7 if small else 5))
+    single, eight, loads = [], [], []
+    for workers, loading in _openings(model, precision):
+        loads.append(loading)
+        single += _turns(_each(workers, _steps), 5 if model.name == "135M" else 2)
         for worker in workers.values():
             worker("generate", _prompts("warm", 8, 8), 2)
-        yield row(EIGHT, *_in_turns(_each(workers, _eight), 3 if small else 1))
-        yield row("Load, to the first token", loading)
+        eight += _turns(_each(workers, _eight), 1)
+    figures = *_medians(single), *_medians(eight), *_medians(loads)
+    yield from map(partial(_row, model, precision), (PREFILL, DECODE, EIGHT, LOAD), figures)
 
 
 def long(model, precision):
-    with ExitStack() as stack:
-        workers, _ = _open_all(stack, model, precision)
-        figures = _in_turns(_each(workers, _steps, length=4000), 3)
-        yield from map(partial(_row, model, precision), (LONG_PREFILL, LONG_DECODE), figures)
+    rounds = []
+    for workers, _ in _openings(model, precision):
+        rounds += _turns(_each(workers, _steps, length=4000), 1)
+    yield from map(partial(_row, model, precision), (LONG_PREFILL, LONG_DECODE), _medians(rounds))
 
 
 def kept(model, precision):
@@ -141,17 +155,14 @@ def export(model, precision):
         VERIFIED: partial(model.ours, precision, verify=True),
         "Refit, unverified": partial(model.refitted, precision),
     }
-    rounds = defaultdict(list)
+    rounds = []
     for _ in range(3):
         model.discard_ours()
-        for peer in model.peers:
-            rounds[peer].append(model.peer_export(peer, precision))
-        for work, make in bundles.items():
-            rounds[work].append(model.costs[make()])
-    medians = {k: list(map(statistics.median, zip(*x, strict=True))) for k, x in rounds.items()}
+        theirs = {peer: model.peer_export(peer, precision) for peer in model.peers}
+        rounds.append(theirs | {work: model.costs[make()] for work, make in bundles.items()})
+    medians = _medians(rounds)
     for work in bundles:
-        costs = {"ours": medians[work], **{peer: medians[peer] for peer in model.peers}}
-        seconds, memory = ({side: cost[i] for side, cost in costs.items()} for i in (0, 1))
+        seconds, memory = ({"ours": x[work], **{p: x[p] for p in model.peers}} for x in medians)
         yield _row(model, precision, work, seconds, memory=memory)
 
 
